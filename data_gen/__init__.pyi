@@ -1,0 +1,1 @@
+from .generation import generate as generate

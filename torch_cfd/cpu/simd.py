@@ -1,0 +1,245 @@
+"""Write vectorised machine code as ordinary Python.
+
+Arithmetic on a `Value` appends an LLVM instruction to the function being written. Loops over
+`range` unroll, and loops over `Function.loop` run in the machine code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+VECTOR_BYTES = 32
+INTEGER, ADDRESS = ir.IntType(64), ir.PointerType()
+
+
+@dataclass(frozen=True)
+class Value:
+    """An integer, a float or a vector of floats."""
+
+    builder: ir.IRBuilder
+    raw: ir.Value
+
+    def __add__(self, other: Value | float) -> Value:
+        return self._apply("add", other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self._apply("sub", other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        if not isinstance(other, Value) and abs(other) == 1:
+            return self if other == 1 else -self
+        return self._apply("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Value | int) -> Value:
+        return self._apply("udiv", other)
+
+    def __mod__(self, other: Value | int) -> Value:
+        return self._apply("urem", other)
+
+    def __neg__(self) -> Value:
+        negate = self.builder.neg if self.raw.type == INTEGER else self.builder.fneg
+        return Value(self.builder, negate(self.raw))
+
+    def __lt__(self, other: Value | int) -> Value:
+        return Value(self.builder, self.builder.icmp_signed("<", self.raw, _raw(other)))
+
+    def __gt__(self, other: Value | int) -> Value:
+        return Value(self.builder, self.builder.icmp_signed(">", self.raw, _raw(other)))
+
+    def choose(self, if_true: Value | int, if_false: Value | int) -> Value:
+        return Value(self.builder, self.builder.select(self.raw, _raw(if_true), _raw(if_false)))
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        """Pick lanes from this vector followed by `other`."""
+        mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, other.raw, mask))
+
+    def _apply(self, operation: str, other: Value | float) -> Value:
+        operand = _raw(other, self.raw.type)
+        if self.raw.type == INTEGER:
+            return Value(self.builder, getattr(self.builder, operation)(self.raw, operand))
+        return Value(self.builder, getattr(self.builder, "f" + operation)(self.raw, operand, flags=["contract"]))
+
+
+Index = Value | int
+
+
+@dataclass(frozen=True)
+class Complex:
+    """Vectors of real and imaginary parts."""
+
+    re: Value
+    im: Value
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.re + other.re, self.im + other.im)
+
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.re - other.re, self.im - other.im)
+
+    def __mul__(self, other: Complex | Value | complex) -> Complex:
+        if isinstance(other, Complex):
+            return Complex(self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re)
+        if isinstance(other, Value):
+            return Complex(self.re * other, self.im * other)
+        a, b = other.real, other.imag
+        if abs(b) < 1e-15:
+            return Complex(self.re * a, self.im * a)
+        if abs(a) < 1e-15:
+            return Complex(self.im * -b, self.re * b)
+        return Complex(self.re * a - self.im * b, self.re * b + self.im * a)
+
+    def conjugate(self) -> Complex:
+        return Complex(self.re, -self.im)
+
+
+@dataclass(frozen=True)
+class Array:
+    """An address, read and written in items of one type."""
+
+    builder: ir.IRBuilder
+    raw: ir.Value
+    item: ir.Type
+
+    def __add__(self, offset: Index) -> Array:
+        address = self.builder.gep(self.raw, [_raw(offset)], inbounds=True, source_etype=self.item)
+        return Array(self.builder, address, self.item)
+
+    def __getitem__(self, index: Index) -> Value:
+        return Value(self.builder, self.builder.load((self + index).raw, align=4, typ=self.item))
+
+    def __setitem__(self, index: Index, value: Value | float) -> None:
+        self.builder.store(_raw(value, self.item), (self + index).raw, align=4)
+
+    def read(self, index: Index = 0) -> Complex:
+        """Complex item `index`, stored as a real item followed by an imaginary one."""
+        pair = self + 2 * index
+        return Complex(pair[0], pair[1])
+
+    def write(self, index: Index, value: Complex | None) -> None:
+        """Store a complex item, or zero for None."""
+        pair = self + 2 * index
+        pair[0], pair[1] = (0.0, 0.0) if value is None else (value.re, value.im)
+
+    def scalars(self) -> Array:
+        return Array(self.builder, self.raw, self.item.element)
+
+    def broadcast(self, index: Index) -> Value:
+        """Scalar number `index` in every lane."""
+        scalar = self.scalars()[index]
+        first = Value(self.builder, self.builder.insert_element(self.item(ir.Undefined), scalar.raw, INTEGER(0)))
+        return first.shuffle(first, [0] * self.item.count)
+
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.raw, INTEGER))
+
+
+class Module:
+    """A set of functions on vectors of float32 (`itemsize` 4) or float64 (8)."""
+
+    def __init__(self, itemsize: int) -> None:
+        self.raw = ir.Module()
+        self.lanes = VECTOR_BYTES // itemsize
+        self.vector = ir.VectorType(ir.FloatType() if itemsize == 4 else ir.DoubleType(), self.lanes)
+        self._tables: dict[tuple[float, ...], ir.GlobalVariable] = {}
+
+    def table(self, values: tuple[float, ...]) -> ir.GlobalVariable:
+        if values not in self._tables:
+            kind = ir.ArrayType(self.vector.element, len(values))
+            table = self._tables[values] = ir.GlobalVariable(self.raw, kind, self.raw.get_unique_name("table"))
+            table.initializer, table.global_constant, table.linkage = kind(values), True, "private"
+        return self._tables[values]
+
+
+class Function:
+    """A function of 64-bit integers, some of them addresses, that is being written. Use it in `with`."""
+
+    def __init__(self, module: Module, name: str, parameters: int) -> None:
+        self.module = module
+        self.raw = ir.Function(module.raw, ir.FunctionType(ir.VoidType(), [INTEGER] * parameters), name)
+        self.raw.attributes.add("nounwind")
+        self.raw.linkage = "external" if name == "main" else "internal"
+        self.builder = ir.IRBuilder(self.raw.append_basic_block())
+        self.parameters = [Value(self.builder, parameter) for parameter in self.raw.args]
+
+    def __enter__(self) -> Function:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.builder.ret_void()
+
+    def vectors(self, address: Value) -> Array:
+        return Array(self.builder, self.builder.inttoptr(address.raw, ADDRESS), self.module.vector)
+
+    def integers(self, address: Value) -> Array:
+        return Array(self.builder, self.builder.inttoptr(address.raw, ADDRESS), INTEGER)
+
+    def constants(self, values: Sequence[float]) -> Array:
+        return self.vectors(self.address_of(self.module.table(tuple(values))))
+
+    def local_integers(self, count: int) -> Array:
+        return self.integers(self.address_of(self.builder.alloca(INTEGER, count)))
+
+    def address_of(self, thing: ir.Value) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(thing, INTEGER))
+
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        """Repeat, at run time, the code that the body of the `for` statement writes."""
+        builder, entry = self.builder, self.builder.block
+        body, done = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed("<", _raw(start), _raw(stop)), body, done)
+        builder.position_at_end(body)
+        index = Value(builder, builder.phi(INTEGER))
+        yield index
+        following = index + step
+        index.raw.add_incoming(_raw(start), entry)
+        index.raw.add_incoming(following.raw, builder.block)
+        builder.cbranch((following < stop).raw, body, done)
+        builder.position_at_end(done)
+
+    def sum(self, terms: Sequence[Complex]) -> Complex:
+        zero = Value(self.builder, _raw(0.0, self.module.vector))
+        return sum(terms[1:], terms[0]) if terms else Complex(zero, zero)
+
+    def when(self, condition: Value) -> AbstractContextManager[Any]:
+        return self.builder.if_then(condition.raw)
+
+    def call(self, callee: Function | Value, *arguments: Index) -> None:
+        """Call a function of this module, or the C function at an address."""
+        if isinstance(callee, Function):
+            target = callee.raw
+        else:
+            signature = ir.FunctionType(ir.VoidType(), [INTEGER] * len(arguments))
+            target = self.builder.inttoptr(callee.raw, signature.as_pointer())
+        self.builder.call(target, [_raw(argument) for argument in arguments])
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square of vectors: interleave within each half, which is cheap, then swap halves."""
+    lanes = len(rows)
+    half, quarter = lanes // 2, lanes // 4
+    low, high = (
+        [side + start + i + source for side in (0, half) for i in range(quarter) for source in (0, lanes)]
+        for start in (0, quarter)
+    )
+    top, bottom = list(rows[:half]), list(rows[half:])
+    for _ in range(half.bit_length() - 1):
+        top, bottom = (
+            [group[i].shuffle(group[i + quarter], mask) for i in range(quarter) for mask in (low, high)]
+            for group in (top, bottom)
+        )
+    sides = ([source + side + i for source in (0, lanes) for i in range(half)] for side in (0, half))
+    return [a.shuffle(b, mask) for mask in sides for a, b in zip(top, bottom)]
+
+
+def _raw(value: Value | float, kind: ir.Type = INTEGER) -> ir.Value:
+    if isinstance(value, Value):
+        return value.raw
+    return kind([float(value)] * kind.count) if isinstance(kind, ir.VectorType) else kind(value)

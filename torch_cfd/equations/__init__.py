@@ -1,0 +1,1 @@
+"""Equations of the form ∂t u = L u + N(u) + f. They know nothing of steppers."""

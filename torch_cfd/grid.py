@@ -1,0 +1,204 @@
+"""The periodic grid, and every Fourier convention of the project."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_cfd.errors import InputError
+from torch_cfd.memory import require_memory
+
+Dealias = Literal["3/2", "2/3"]
+
+
+@dataclass(frozen=True, init=False)
+class Grid:
+    """A periodic box in one to three dimensions, with points at x_i = i L / n.
+
+    A spectrum holds the retained modes only, as complex amplitudes that do not depend on the
+    resolution. With K = `max_modes`, the last axis runs over the modes 0…K and every other axis over
+    0…K, −K…−1. `dealias="3/2"` retains every mode below Nyquist, and `"2/3"` those up to (n − 1)//3.
+    Products are free of aliasing under both rules.
+    """
+
+    shape: tuple[int, ...]
+    length: tuple[float, ...]
+    dealias: Dealias
+
+    def __init__(
+        self, shape: Sequence[int], length: float | Sequence[float] = 2 * math.pi, dealias: Dealias = "3/2"
+    ) -> None:
+        if np.ndim(shape) != 1 or not 1 <= len(shape) <= 3:
+            raise InputError(f"shape must list one to three sizes, such as (64, 64); got {shape!r}")
+        if not all(isinstance(n, Integral) and n >= 4 for n in shape):
+            raise InputError(f"each axis needs a whole number of at least 4 points; got {tuple(shape)}")
+        lengths = np.asarray(length, dtype=float).reshape(-1)
+        if lengths.size not in (1, len(shape)) or not (np.isfinite(lengths) & (lengths > 0)).all():
+            raise InputError(f"length must be one positive number, or one per axis; got {length!r}")
+        if dealias not in ("3/2", "2/3"):
+            raise InputError(f"dealias must be '3/2' or '2/3'; got {dealias!r}")
+        require_memory(40 * math.prod(map(int, shape)), f"a grid of {' × '.join(map(str, shape))} points")
+        object.__setattr__(self, "shape", tuple(int(n) for n in shape))
+        object.__setattr__(self, "length", tuple(np.broadcast_to(lengths, len(shape)).tolist()))
+        object.__setattr__(self, "dealias", dealias)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The trailing dimensions of a field or spectrum that belong to the grid."""
+        return tuple(range(-self.ndim, 0))
+
+    @property
+    def max_modes(self) -> tuple[int, ...]:
+        return tuple((n - 1) // (2 if self.dealias == "3/2" else 3) for n in self.shape)
+
+    @property
+    def spectral_shape(self) -> tuple[int, ...]:
+        return spectral_shape(self.max_modes)
+
+    @property
+    def max_wavenumbers(self) -> tuple[float, ...]:
+        return tuple(2 * math.pi * m / length for m, length in zip(self.max_modes, self.length))
+
+    @property
+    def padded(self) -> "Grid":
+        """The smallest grid with fast transforms on which a product of two fields has no aliasing."""
+        return Grid([smooth_size(3 * m + 1) for m in self.max_modes], self.length)
+
+    @property
+    def complete(self) -> "Grid":
+        """The same points, retaining every mode below Nyquist."""
+        return Grid(self.shape, self.length)
+
+    def resized(self, shape: Sequence[int]) -> "Grid":
+        """The same box and dealiasing rule at another resolution."""
+        return Grid(shape, self.length, self.dealias)
+
+    def coordinates(self) -> tuple[Tensor, ...]:
+        """x, y, … in float64, each shaped to broadcast against a field."""
+        points = (torch.arange(n, dtype=torch.float64) * size / n for n, size in zip(self.shape, self.length))
+        return tuple(self._along(axis, values) for axis, values in zip(self.axes, points))
+
+    def modes(self) -> tuple[Tensor, ...]:
+        """The integer mode numbers of each axis in float64, shaped to broadcast against a spectrum."""
+        numbers = []
+        for axis, top in zip(self.axes, self.max_modes):
+            values = torch.arange(0 if axis == -1 else -top, top + 1, dtype=torch.float64)
+            numbers.append(self._along(axis, values if axis == -1 else values.roll(-top)))
+        return tuple(numbers)
+
+    def wavenumbers(self) -> tuple[Tensor, ...]:
+        """The physical wavenumbers 2π m / L, shaped like `modes`."""
+        return tuple(2 * math.pi / length * m for m, length in zip(self.modes(), self.length))
+
+    def wavenumber_squared(self) -> Tensor:
+        """|k|², the symbol of −Δ."""
+        return sum((k**2 for k in self.wavenumbers()), torch.zeros((), dtype=torch.float64))
+
+    def inverse_wavenumber_squared(self) -> Tensor:
+        """1/|k|², and 0 for the mean: the symbol of (−Δ)⁻¹."""
+        return self.wavenumber_squared().reciprocal().nan_to_num(posinf=0.0)
+
+    def multiplicity(self) -> Tensor:
+        """How many modes each stored one stands for: 2, or 1 where the last mode number is 0."""
+        return 1.0 + self.modes()[-1].sign()
+
+    def to_spectral(self, field: Tensor) -> Tensor:
+        """The retained modes of a real field (..., *shape)."""
+        self.require_field(field)
+        return self.retain(torch.fft.rfftn(field, dim=self.axes, norm="forward"))
+
+    def to_physical(self, spectrum: Tensor) -> Tensor:
+        """Evaluate a spectrum of any size on this grid, without its modes at or beyond Nyquist."""
+        spectrum = spectrum[..., : (self.shape[-1] + 1) // 2]
+        for axis, n in zip(self.axes[:-1], self.shape):
+            spectrum = torch.fft.ifft(_resize(spectrum, axis, n), dim=axis, norm="forward")
+        return torch.fft.irfft(spectrum, self.shape[-1], norm="forward")
+
+    def retain(self, spectrum: Tensor) -> Tensor:
+        """Truncate or zero-pad a spectrum of any size to this grid's retained modes."""
+        spectrum = spectrum[..., : self.spectral_shape[-1]]
+        for axis, size in zip(self.axes[:-1], self.spectral_shape):
+            spectrum = _resize(spectrum, axis, size)
+        missing = self.spectral_shape[-1] - spectrum.shape[-1]
+        return torch.nn.functional.pad(spectrum, (0, missing)) if missing else spectrum
+
+    def resample(self, field: Tensor) -> Tensor:
+        """Spectral interpolation or truncation of a field of any resolution onto this grid."""
+        shape = field.shape[-self.ndim :]
+        return field if shape == self.shape else self.to_physical(Grid(shape).to_spectral(field))
+
+    def power(self, field: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Split mean(field²) over every mode, Nyquist included; also return each axis's wavenumbers."""
+        self.require_field(field)
+        power = squared_magnitude(torch.fft.rfftn(field, dim=self.axes, norm="forward"))
+        wavenumbers = []
+        for axis, n, length in zip(self.axes, self.shape, self.length):
+            frequencies = torch.fft.rfftfreq if axis == -1 else torch.fft.fftfreq
+            wavenumbers.append(self._along(axis, frequencies(n, length / (2 * math.pi * n), dtype=torch.float64)))
+        last = torch.arange(power.shape[-1], device=field.device)
+        return power * (1 + (2 * last % self.shape[-1] > 0)), tuple(wavenumbers)
+
+    def mean_square(self, spectrum: Tensor, weight: Tensor | float = 1.0) -> Tensor:
+        """Σ weight(k) |spectrum(k)|², which for weight 1 is mean(field²)."""
+        power = squared_magnitude(spectrum)
+        return (power * (weight * self.multiplicity()).to(power)).sum(self.axes)
+
+    def tail(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
+        """The share of a spectrum's norm beyond the modes `inner`: by default, in the outer eighth of the modes."""
+        outer = torch.zeros((), dtype=torch.bool)
+        for modes, top in zip(self.modes(), inner or [7 * top // 8 for top in self.max_modes]):
+            outer = outer | (modes.abs() > top)
+        power = squared_magnitude(spectrum) * self.multiplicity().to(spectrum.real)
+        total = power.sum(self.axes).clamp(min=torch.finfo(power.dtype).tiny)
+        return ((power * outer.to(power)).sum(self.axes) / total).sqrt()
+
+    def require_field(self, field: Tensor, name: str = "the field") -> None:
+        """Raise unless `field` is a real float32 or float64 tensor that ends in this grid's shape."""
+        if not isinstance(field, Tensor) or field.dtype not in (torch.float32, torch.float64):
+            kind = field.dtype if isinstance(field, Tensor) else type(field).__name__
+            raise InputError(f"{name} must be a float32 or float64 tensor; got {kind}")
+        if field.shape[-self.ndim :] != self.shape:
+            raise InputError(f"{name} has shape {tuple(field.shape)}, which must end in the grid's {self.shape}")
+
+    def _along(self, axis: int, values: Tensor) -> Tensor:
+        return values.view([-1 if other == axis else 1 for other in self.axes])
+
+
+def spectral_shape(max_modes: Sequence[int]) -> tuple[int, ...]:
+    return (*(2 * m + 1 for m in max_modes[:-1]), max_modes[-1] + 1)
+
+
+def squared_magnitude(spectrum: Tensor) -> Tensor:
+    """|z|² without the square root of `abs`, whose gradient is undefined at 0."""
+    return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
+
+
+@cache
+def smooth_size(at_least: int, multiple_of: int = 2) -> int:
+    """The next size of the form 2^a 3^b 5^c that `multiple_of` divides."""
+    size = -(-at_least // multiple_of) * multiple_of
+    while pow(30, size.bit_length(), size):
+        size += multiple_of
+    return size
+
+
+def _resize(spectrum: Tensor, axis: int, size: int) -> Tensor:
+    """Keep the modes below the Nyquist of both sizes along a two-sided axis, with zeros between."""
+    old = spectrum.shape[axis]
+    if old == size and size % 2:
+        return spectrum
+    top = (min(old, size) - 1) // 2
+    gap = list(spectrum.shape)
+    gap[axis] = size - 2 * top - 1
+    positive, negative = spectrum.narrow(axis, 0, top + 1), spectrum.narrow(axis, old - top, top)
+    return torch.cat([positive, spectrum.new_zeros(()).expand(gap), negative], axis)

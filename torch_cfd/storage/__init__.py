@@ -1,0 +1,7 @@
+"""The dataset file, described in docs/file-format.md, and the array files that users bring."""
+
+from torch_cfd.storage.blueprint import FORMAT_VERSION, Blueprint, Piece
+from torch_cfd.storage.reader import Dataset
+from torch_cfd.storage.writer import Writer, fill, writing
+
+__all__ = ["FORMAT_VERSION", "Blueprint", "Dataset", "Piece", "Writer", "fill", "writing"]
