@@ -24,10 +24,12 @@ def generate(
     device: torch.device | str = "cpu",
     overwrite: bool = False,
     extend: bool = False,
+    preset: str = "",
 ) -> None:
     """Write the samples `first_sample`, `first_sample` + 1, … of a flow, or finish doing so.
 
     A sample depends only on the flow's settings and its index. Under `torchrun` the processes share the work.
+    The name `preset` is recorded, and selects the defaults of `fno train`.
     """
     if not 1 <= samples <= MOST_SAMPLES or first_sample < 0:
         raise InputError(f"samples must be from 1 to {MOST_SAMPLES:,}, and the first one's index 0 or more")
@@ -38,6 +40,7 @@ def generate(
     flows.initial_field(flow, indices[-1])  # refuses, before any file is made, a field that the grid cannot hold
     blueprint = flow_blueprint(flow, indices, command="generate", samples=samples, first_sample=first_sample)
     blueprint.extensible = "samples"
+    blueprint.attributes["preset"] = preset
 
     def compute(rows: list[int]) -> Iterator[Piece]:
         members = [indices[row] for row in rows]

@@ -126,6 +126,8 @@ class Grid:
 
     def retain(self, spectrum: Tensor) -> Tensor:
         """Truncate or zero-pad a spectrum of any size to this grid's retained modes."""
+        if spectrum.shape[-self.ndim :] == self.spectral_shape:
+            return spectrum
         spectrum = spectrum[..., : self.spectral_shape[-1]]
         for axis, size in zip(self.axes[:-1], self.spectral_shape):
             spectrum = _resize(spectrum, axis, size)
@@ -136,6 +138,19 @@ class Grid:
         """Spectral interpolation or truncation of a field of any resolution onto this grid."""
         shape = field.shape[-self.ndim :]
         return field if shape == self.shape else self.to_physical(Grid(shape).to_spectral(field))
+
+    def shifted(self, field: Tensor, cells: Sequence[float]) -> Tensor:
+        """A field that was sampled at x_i + cells · L/n, evaluated at this grid's points. Whole cells are exact."""
+        whole = [round(offset) for offset in cells]
+        field = field.roll(whole, self.axes) if any(whole) else field
+        if np.allclose(cells, whole, rtol=0, atol=1e-4):
+            return field
+        grid = self.complete
+        angle = sum(
+            m * (2 * math.pi * (w - offset) / n) for m, offset, w, n in zip(grid.modes(), cells, whole, self.shape)
+        )
+        spectrum = grid.to_spectral(field)
+        return grid.to_physical(spectrum * torch.exp(1j * torch.as_tensor(angle)).to(spectrum))
 
     def power(self, field: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Split mean(field²) over every mode, Nyquist included; also return each axis's wavenumbers."""
@@ -181,6 +196,14 @@ def spectral_shape(max_modes: Sequence[int]) -> tuple[int, ...]:
 def squared_magnitude(spectrum: Tensor) -> Tensor:
     """|z|² without the square root of `abs`, whose gradient is undefined at 0."""
     return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
+
+
+def rms(spectra: Tensor) -> Tensor:
+    """For spectra (item, field, *modes), the root of each item's mean(field²) summed over fields. It makes no temporaries."""
+    whole, unpaired = (
+        torch.linalg.vector_norm(torch.view_as_real(part).flatten(1), dim=1) for part in (spectra, spectra[..., 0])
+    )
+    return (2 * whole.square() - unpaired.square()).sqrt()
 
 
 @cache

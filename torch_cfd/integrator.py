@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,16 +33,17 @@ class Integrator:
 
     def __init__(self, equation: Equation, example: Tensor, stepper: str = "etdrk4", compiled: bool = True) -> None:
         self.equation, self.stepper, self.compiled = equation, stepper_named(stepper), compiled
-        self._example = example
+        self.stepper_name, self._example = stepper, example
         self._batch_shape = example.shape[: -equation.grid.ndim - 1]
         linear = equation.linear()
-        modes = torch.broadcast_shapes(linear.shape, (1, *equation.grid.spectral_shape))
+        modes = np.broadcast_shapes(linear.shape, (1, *equation.grid.spectral_shape))
         self.linear = self._per_sample(linear.expand(modes), "a parameter")
         forcings = as_forcings(equation.forcing)
         self._closures = [f for f in forcings if f.depends_on_state]
         self._timed = [f for f in forcings if f.depends_on_time and not f.depends_on_state]
         self._steady = self._source([f for f in forcings if not (f.depends_on_time or f.depends_on_state)], 0.0)
         self.autonomous = not any(f.depends_on_time for f in forcings)
+        self.has_closure = bool(self._closures)
         self._tableaus: dict[tuple[float, Samples], Tableau] = {}
         self._tracked_steps = 0
 

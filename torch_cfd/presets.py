@@ -27,6 +27,7 @@ PRESETS = {
             initial_wavenumber=7,
             warmup=30,
             spacing=0.2,
+            tolerance=1e-5,
             min_grid=64,
         ),
         1296,

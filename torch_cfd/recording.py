@@ -21,7 +21,7 @@ from torch_cfd.storage import Blueprint, Piece
 from torch_cfd.storage.blueprint import digest
 
 
-def flow_blueprint(flow: Flow, samples: Sequence[int], origin: str = "", **settings: Any) -> Blueprint:
+def flow_blueprint(flow: Flow, samples: Sequence[int], origin: str = "", /, **settings: Any) -> Blueprint:
     """The layout for these samples of a flow. `origin` identifies an initial field that came from a file."""
     blueprint = Blueprint(
         flow.model_dump() | settings, flow.fields, samples, flow.times, flow.stored_shape, flow.length, flow.dtype

@@ -135,14 +135,19 @@ class AdaptiveSteps:
         """The error of `steps` steps from `start` to `end`, as a multiple of what is allowed."""
         fewer = (steps + 1) // 2
         coarse = self.integrator.advance(start.detach(), time, dt * steps / fewer, fewer, samples=samples)[:, 0]
-        size, precision = norms(end), torch.finfo(end.dtype)
-        allowed = (
-            self.tolerance
-            * (norms(end - start) + 1e-4 * steps * size)
-            * ((steps / fewer) ** self.integrator.stepper.order - 1)
-        )
+        gain = (steps / fewer) ** self.integrator.stepper.order - 1
+        allowed = gain * self.tolerance * (norms(end - start) + 1e-4 * steps * norms(end))
+        noise = 4 * math.sqrt(steps) * self._round_off(start.detach(), time, dt, samples)
         with np.errstate(all="ignore"):
-            return norms(coarse - end) / (allowed + precision.eps * steps * size + precision.tiny)
+            return norms(coarse - end) / (allowed + noise + torch.finfo(end.dtype).tiny)
+
+    def _round_off(self, state: Tensor, time: float, dt: float, samples: list[int]) -> np.ndarray:
+        """The rounding error of one step, which no smaller step can remove. It grows with the resolution."""
+        eps = torch.finfo(state.dtype).eps
+        if self.tolerance > 1e5 * eps:
+            return eps * norms(state)
+        twins = self.integrator.advance(torch.cat([state, state * (1 + eps)]), time, dt, 1, samples=samples * 2)
+        return norms(torch.sub(*twins.chunk(2)))
 
     def _resized(self, dt: float, error: float) -> float:
         if not math.isfinite(error):

@@ -1,0 +1,28 @@
+"""The options of an import. They load no torch."""
+
+from typing import Annotated, Literal
+
+from pydantic import PositiveFloat
+
+from torch_cfd.settings import Listed, Settings
+
+
+class Import(Settings):
+    layout: Literal["auto", "fno", "torch-cfd", "pino", "jax-cfd", "well", "array"] = "auto"
+    """Whose file it is. Only PINO's cannot be told from its contents."""
+    preset: str | None = None
+    """A preset that supplies the equation and the times that the file does not state."""
+    plain: bool = False
+    """Keep the arrays as they are, with no equation, for training alone. They need not be periodic."""
+    variable: str | None = None
+    """The array to take from a file of no known layout."""
+    axes: str | None = None
+    """Its axes, as letters from n (sample), t (time), c (component), x, y and z. By default xy, txy, ntxy or ntcxy."""
+    spacing: PositiveFloat | None = None
+    """The time between frames."""
+    start_time: float | None = None
+    """The time of the first frame."""
+    offset: Annotated[tuple[float, ...], Listed] | None = None
+    """Where the file's first point lies, in cells from the origin: one number, or one per axis."""
+    swap_axes: bool = False
+    """Exchange x and y of a 2-D file."""

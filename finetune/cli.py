@@ -1,0 +1,119 @@
+"""The `finetune` and `spectral-refiner` commands."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from finetune.experiments import EXPERIMENTS
+from finetune.settings import Tuning
+from torch_cfd.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd.errors import InputError
+
+NOT_CONVERGED = 3
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        "finetune",
+        description="Tune a model's last layer against the PDE residual, for each trajectory that it has not seen.",
+        epilog=f"The exit status is {NOT_CONVERGED} if a trajectory did not converge. After a stop or a kill, the same command continues.",
+    )
+    parser.set_defaults(command=_finetune)
+    parser.add_argument("--data", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", type=user_path, default=MODEL, help="a model folder (default: %(default)s)")
+    source.add_argument(
+        "--prediction",
+        type=user_path,
+        metavar="FILE",
+        help="refine another model's output: a file from `fno predict`, or an array (sample, time, x, y) that continues the dataset's samples",
+    )
+    parser.add_argument("--in-steps", type=int, metavar="N", help="the dataset's frames that come before such an array")
+    parser.add_argument(
+        "--out-steps", type=int, metavar="N", help="frames over the model's horizon (default: as trained)"
+    )
+    parser.add_argument("--samples", type=int, metavar="N", help="at most this many trajectories")
+    parser.add_argument("--estimate-only", action="store_true", help="print error estimates; tune and write nothing")
+    parser.add_argument(
+        "--solve-truth",
+        action="store_true",
+        help="measure errors against a fine float64 solve, not the dataset's frames",
+    )
+    parser.add_argument("--save-layers", action="store_true", help="save each tuned layer in the folder OUT-layers")
+    parser.add_output(RUNS / "refined.h5")
+    parser.add_device()
+    parser.add_settings("tuning", Tuning())
+    return parser.run(arguments)
+
+
+def pipeline_main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        "spectral-refiner",
+        description="Generate data, train an ST-FNO, fine-tune it, and draw the results. After a stop or a kill, the same command continues.",
+    )
+    parser.set_defaults(command=_pipeline)
+    parser.add_argument(
+        "preset", nargs="?", choices=EXPERIMENTS, default="forced-turbulence", help="the flow (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--scale",
+        choices=("small", "paper"),
+        default="small",
+        help="small takes minutes; paper tests at 256 x 256, with baselines (default: small)",
+    )
+    parser.add_argument(
+        "--samples", type=int, metavar="N", help="trajectories for training and validation (default: the scale's)"
+    )
+    parser.add_argument("--epochs", type=int, metavar="N", help="(default: the preset's)")
+    parser.add_argument(
+        "--form", choices=("vorticity", "velocity"), default="vorticity", help="the variable (default: vorticity)"
+    )
+    parser.add_argument("--dealias", choices=("3/2", "2/3"), default="3/2", help="the dealiasing rule (default: 3/2)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the data and the training (default: 0)")
+    parser.add_output(None, "the folder for everything (default: runs/PRESET, or runs/PRESET-paper)")
+    parser.add_device()
+    parser.add_settings("tuning (the stepper also generates the data)", Tuning(), skip={"check"})
+    return parser.run(arguments)
+
+
+def _finetune(options: Namespace) -> int:
+    tuning = Tuning(**given(options, Tuning))
+    if options.prediction and (options.out_steps or options.save_layers):
+        raise InputError("--out-steps and --save-layers need a --model")
+    if options.in_steps is not None and not options.prediction:
+        raise InputError("--in-steps needs a --prediction")
+    if options.samples is not None and options.samples < 1:
+        raise InputError(f"samples must be at least 1; got {options.samples}")
+    from finetune.forecasts import FileForecasts, Forecasts, ModelForecasts
+    from finetune.job import estimate_dataset, refine_dataset
+    from fno.model_files import MODEL_FILE
+    from torch_cfd import cluster
+    from torch_cfd.files import require_distinct
+    from torch_cfd.storage import Dataset
+
+    device = cluster.start(options.device)
+    require_distinct(options.out, options.data, options.prediction or options.model / MODEL_FILE)
+    with Dataset(options.data) as data, ExitStack() as stack:
+        forecasts: Forecasts
+        if options.prediction:
+            forecasts = FileForecasts(options.prediction, data, options.samples, options.in_steps, stack)
+        else:
+            forecasts = ModelForecasts(options.model, data, options.samples, options.out_steps, device)
+        if options.estimate_only:
+            estimate_dataset(forecasts, tuning, device)
+            return 0
+        converged = refine_dataset(
+            forecasts, options.out, tuning, device, options.solve_truth, options.save_layers, options.overwrite
+        )
+    return 0 if converged else NOT_CONVERGED
+
+
+def _pipeline(options: Namespace) -> int:
+    experiment = EXPERIMENTS[options.preset][options.scale].configured(
+        options.samples, options.epochs, options.form, options.dealias, options.seed, given(options, Tuning)
+    )
+    from finetune.pipeline import run
+    from torch_cfd import cluster
+
+    folder = options.out or RUNS / (options.preset + "-paper" * (options.scale == "paper"))
+    return 0 if run(experiment, folder, cluster.start(options.device), options.overwrite) else NOT_CONVERGED

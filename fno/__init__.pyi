@@ -1,0 +1,9 @@
+from .exporting import export as export
+from .losses import SobolevLoss as SobolevLoss
+from .model_files import load as load
+from .model_files import save as save
+from .models.fno3d import FNO3d as FNO3d
+from .models.output import SpectralOutput as SpectralOutput
+from .models.stfno import STFNO as STFNO
+from .settings import ModelConfig as ModelConfig
+from .training import train as train

@@ -1,0 +1,59 @@
+"""What every forecasting model shares."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fno.settings import ModelConfig
+from torch_cfd.errors import InputError
+from torch_cfd.grid import Grid
+
+
+class Forecaster(nn.Module):
+    """Maps a history (batch, t_in, [channel,] nx, ny) to `out_steps` frames that span the trained horizon.
+
+    `provenance` records how a model was trained, and is saved with it.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, self.latent_grid = config, Grid(config.latent_shape, config.length)
+        self.provenance: dict[str, Any] = {}
+
+    def forward(self, history: Tensor, out_steps: int | None = None) -> Tensor:
+        """Frame j = 1…`out_steps` lies j/`out_steps` of the horizon after the last input frame."""
+        frames = self.with_channels(history)
+        future = self.forecast(frames, self.grid_of(frames), self.checked_steps(out_steps))
+        return future.squeeze(2) if history.ndim == 4 else future
+
+    def forecast(self, history: Tensor, grid: Grid, out_steps: int) -> Tensor:
+        """`forward` on checked arguments, with a channel axis."""
+        raise NotImplementedError
+
+    def calibrate(self, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Fit any normaliser to pairs (history, future) of the training data."""
+
+    def offsets(self, out_steps: int | None = None) -> np.ndarray:
+        """The times of the output frames, counted from the last input frame."""
+        steps = self.checked_steps(out_steps)
+        return np.arange(1, steps + 1) * self.config.horizon / steps
+
+    def grid_of(self, history: Tensor) -> Grid:
+        grid = Grid([int(n) for n in history.shape[-2:]], self.config.length)
+        grid.require_field(history, "the history")
+        return grid
+
+    def with_channels(self, history: Tensor) -> Tensor:
+        channels = self.config.channels
+        frames = history.unsqueeze(2) if history.ndim == 4 else history
+        if frames.ndim != 5 or frames.shape[2] != channels or not frames.numel():
+            expected = f"(batch, time, {f'{channels}, ' * (channels > 1)}nx, ny)"
+            raise InputError(f"the history has shape {tuple(history.shape)}, and this model takes {expected}")
+        return frames
+
+    def checked_steps(self, out_steps: int | None) -> int:
+        if out_steps is not None and (out_steps < 1 or out_steps != int(out_steps)):
+            raise InputError(f"out_steps must be a positive whole number; got {out_steps}")
+        return int(out_steps or self.config.out_steps)

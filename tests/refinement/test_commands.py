@@ -1,0 +1,124 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray
+from helpers import TINY_MODEL, error
+
+from finetune.experiments import EXPERIMENTS, Experiment
+from finetune.settings import Tuning
+
+
+@pytest.fixture
+def paths(dataset, model_folder):
+    return "--data", dataset, "--model", model_folder
+
+
+def test_the_three_commands_work_without_paths(run):
+    run("data-gen forced-turbulence --samples 3 --grid 24 --resolution 24 --warmup 5 --frames 12")
+    run("fno train --epochs 10 --width 4 --modes 4")
+    printed = run("finetune --norm h-1 --save-layers")
+    assert all(word in printed for word in ("residual", "estimate", "error", "solver", "seconds"))
+    with (
+        xarray.open_dataset("runs/refined.h5", engine="h5netcdf") as refined,
+        xarray.open_dataset("runs/data.h5", engine="h5netcdf") as data,
+    ):
+        assert refined.vorticity.dims == refined.prediction.dims == ("sample", "time", "x", "y")
+        assert refined.attrs["initial_time"] == pytest.approx(data.time.values[5])
+        assert error(refined.initial.values, data.vorticity.values[2:, 5]) == 0
+        assert error(refined.vorticity.values, data.vorticity.values[2:, 6:]) < 1e-5
+    assert Path("runs/refined-layers/2.safetensors").exists()
+    assert "up to date" in run("finetune --norm h-1 --save-layers")
+    assert "norm was h-1 and is now l2" in run("finetune --norm l2 --save-layers", status=1)
+
+
+def test_failing_to_converge_is_said_every_time(run, paths):
+    for _ in range(2):
+        assert "2 of 2 trajectories did not converge" in run(
+            "finetune --optimizer adam --iterations 2", *paths, status=3
+        )
+
+
+def test_the_future_in_the_file_plays_no_part(run, paths, dataset, model_folder):
+    with h5py.File(shutil.copy(dataset, "blind.h5"), "r+") as file:
+        file["vorticity"][:, 4:] = 1.0
+    run("finetune --out a.h5", *paths)
+    run("finetune --out b.h5 --data blind.h5 --model", model_folder)
+    with h5py.File("a.h5") as seeing, h5py.File("b.h5") as blind:
+        assert np.array_equal(seeing["vorticity"], blind["vorticity"])
+
+
+def test_estimates_without_tuning_write_nothing(run, paths):
+    rows = [
+        line.split()
+        for line in run("finetune --estimate-only", *paths).splitlines()
+        if line.split()[:1] in (["18"], ["19"])
+    ]
+    assert [float(row[2]) for row in rows] == pytest.approx([float(row[3]) for row in rows], rel=0.1)
+    assert len(rows) == 2
+    assert not Path("runs").exists()
+
+
+def test_another_models_prediction_from_a_file(run, dataset, model_folder):
+    run("fno predict --model", model_folder, dataset)
+    with h5py.File(dataset) as file:
+        np.save("other.npy", 1.02 * file["vorticity"][:, 3:8])
+    assert "--in-steps" in run("finetune --prediction other.npy --data", dataset, status=1)
+    for arguments in ("runs/prediction.h5", "other.npy --in-steps 3 --samples 2"):
+        run(f"finetune --overwrite --prediction {arguments} --data", dataset)
+        with h5py.File("runs/refined.h5") as refined:
+            assert refined["error_after"][:].max() < 1e-7 < 1e-3 < refined["error_before"][:].min()
+
+
+def test_wrong_physics_and_wrong_paths_are_refused(run, dataset, model_folder):
+    with h5py.File(shutil.copy(dataset, "d.h5"), "r+") as file:
+        file.attrs["viscosity"] = 3e-3
+    assert "Likely cause: the viscosity" in run("finetune --data d.h5 --model", model_folder, status=1)
+    assert "is an input" in run("finetune --data d.h5 --out d.h5 --overwrite --model", model_folder, status=1)
+    assert "no model" in run("finetune --data d.h5", status=1)
+    assert "no file" in run("finetune", status=1)
+    assert not list(Path().glob("runs/refined*"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "arguments"),
+    [
+        ("forced-turbulence", "--stepper rk2-cn"),
+        ("taylor-green", "--stepper rk2-cn"),
+        ("forced-turbulence", "--form velocity"),
+        ("taylor-green", "--scale paper"),
+    ],
+)
+def test_the_pipeline_end_to_end(run, monkeypatch, preset, arguments):
+    flow = {"resolution": 24, "min_grid": 0, "frames": 10} | ({"warmup": 4} if preset == "forced-turbulence" else {})
+    options = {"flow_changes": flow, "training": TINY_MODEL, "tuning": Tuning(tolerance=1e-6)}
+    paper = Experiment(preset, 4, 1, 32, 12, compared_samples=1, compared_iterations=3, **options)
+    monkeypatch.setitem(EXPERIMENTS, preset, {"small": Experiment(preset, 4, 1, **options), "paper": paper})
+    line = f"spectral-refiner {preset} {arguments} --epochs 2 --dealias 3/2 --out here"
+    run(line)
+    report = json.loads(Path("here/report.json").read_text())
+    assert report["trajectories"][0]["error_after"] < 1e-6 < report["trajectories"][0]["error_before"]
+    assert {"data.h5", "model", "refined.h5", "fields.png", "spectra.png", "convergence.png", "residual.png"} <= {
+        path.name for path in Path("here").iterdir()
+    }
+    if "paper" in arguments:
+        assert report["methods"]["refined, against the exact solution"]["error"][0] < 1e-6
+    times = {path: path.stat().st_mtime_ns for path in Path("here").glob("[!.]*.*")}
+    run(line)
+    assert times == {path: path.stat().st_mtime_ns for path in times}
+
+
+def test_help_loads_no_torch():
+    script = """
+import contextlib, sys, torch_cfd.cli, data_gen.cli, fno.cli, finetune.cli
+for main in (torch_cfd.cli.main, data_gen.cli.main, fno.cli.main, finetune.cli.main, finetune.cli.pipeline_main):
+    with contextlib.suppress(SystemExit):
+        main(["--help"])
+assert "torch" not in sys.modules
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).count("usage:") == 5

@@ -1,0 +1,71 @@
+import math
+
+import pytest
+import torch
+from helpers import error, forced_flow, noise, parameter, smooth
+
+import finetune
+import torch_cfd as cfd
+
+
+@pytest.mark.parametrize("norm", ["h-1", "l2"])
+def test_only_the_true_future_has_a_small_residual(forced, norm):
+    flow, truth, times = forced
+    futures = [truth[1:], truth[1:].flip(0), truth[:1].expand(20, -1, -1), truth[1:] / 2, 0 * truth[1:]]
+    true, *wrong = finetune.residual_norm(
+        flow, torch.stack([torch.cat([truth[:1], future]) for future in futures]), times, norm
+    )
+    assert true < 1e-9
+    assert min(wrong) > 1e6 * true
+
+
+@pytest.mark.parametrize("n", [16, 33])
+def test_the_norms_of_a_known_defect_do_not_depend_on_the_grid(n):
+    flow = cfd.NavierStokes2D(cfd.Grid((n, n), 1.0), 0.01)
+    x, y = flow.grid.coordinates()
+    frames = torch.zeros(3, n, n).double()
+    frames[2] = 0.3 + torch.cos(2 * math.pi * (3 * x + 4 * y))
+    expected = {"l2": math.sqrt(0.09 + 0.5), "h-1": math.sqrt(0.5) / (10 * math.pi)}
+    for norm, size in expected.items():
+        assert finetune.residual_norm(flow, frames, [0, 1, 1.5], norm).item() == pytest.approx(
+            size / 0.5 / math.sqrt(2)
+        )
+
+
+def test_uneven_times_timed_forcing_and_per_sample_viscosity():
+    grid = cfd.Grid((16, 16))
+    source = smooth(grid, seed=1)
+    for forcing in (source, lambda t: t.sin() * source):
+        flow, times = cfd.NavierStokes2D(grid, torch.tensor([0.1, 0.2]), forcing=forcing), [1.0, 1.1, 1.4, 1.5, 1.8]
+        frames = cfd.solve(flow, smooth(grid, 2), times, 0.002, t0=1.0)
+        assert finetune.residual_norm(flow, frames, times).max() < 1e-9
+        assert finetune.residual_norm(flow, frames.flip(0), times).min() > 1e-3
+
+
+def test_gradcheck():
+    def norm(frames, viscosity):
+        return finetune.residual_norm(cfd.NavierStokes2D(cfd.Grid((7, 8)), viscosity), frames, [0, 0.1, 0.2], dt=0.05)
+
+    assert torch.autograd.gradcheck(norm, (noise(2, 3, 7, 8).requires_grad_(), parameter(0.1)), fast_mode=True)
+
+
+def test_single_precision_stays_single(forced):
+    flow, truth, times = forced
+    frames = truth + 0.01 * smooth(flow.grid, 21)
+    single = finetune.residual_norm(flow, frames.float(), times)
+    assert single.dtype == torch.float32
+    assert error(single, finetune.residual_norm(flow, frames, times)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("frames", "times", "norm", "cause"),
+    [
+        (torch.zeros(3, 32, 32), [0, 1], "l2", "for 2 times"),
+        (torch.zeros(1, 32, 32), [0], "l2", "one more"),
+        (torch.full((2, 32, 32), math.nan), [0, 1], "l2", "NaN"),
+        (torch.zeros(2, 32, 32), [0, 1], "h1", "norm"),
+    ],
+)
+def test_bad_arguments_are_named(frames, times, norm, cause):
+    with pytest.raises(cfd.InputError, match=cause):
+        finetune.residual_norm(forced_flow(), frames, times, norm)
