@@ -84,8 +84,7 @@ class Bridge:
 
     def linear_response(self, increments: Tensor) -> Tensor:
         """δ_i = exp(L Δt_i) δ_{i−1} + increment_i: the sweep of `correction` without advection."""
-        linear = rows(self.integrator.linear, [self.sample])[0].to(increments.device)
-        linear = linear[(..., *(slice(n) for n in increments.shape[2:]))]
+        linear = self._linear()[(..., *(slice(n) for n in increments.shape[2:]))]
         factors = {interval: torch.exp(linear * interval) for interval in set(self.intervals)}
         responses = list(increments.unbind())
         for i in range(1, len(responses)):
@@ -97,7 +96,7 @@ class Bridge:
         """Set steps that are stable around `frames`, and whose errors add up to about `accuracy`."""
         probed = np.unique(np.linspace(0, len(frames) - 1, PROBED_INTERVALS).round().astype(int)).tolist()
         states = torch.cat([self._starts(frames, probed), frames[-1:]]).detach()
-        stable = 0.8 * float(self._stability.largest_step(states, [self.sample] * len(states)).min())
+        stable = float(self._stability.largest_step(states, [self.sample] * len(states)).min())
         if not stable * MOST_STEPS > max(self.intervals):
             raise InputError(
                 f"the frames are too far apart, or their values too large: bridging them takes over {MOST_STEPS:,} steps each"
@@ -108,7 +107,11 @@ class Bridge:
             return
         self.dt = self.tangent_dt = min(stable, max(self.intervals))
         size = max(rms(states).max().item(), 1e-300)
-        error = rms(self._step_errors(frames.detach(), probed)).mean().item() * len(frames) / size
+        # A mode's errors pile up over the frames only for as long as the linear terms let them live.
+        lifetime = (-1 / torch.expm1(self._linear().real.clamp(max=-1e-30) * max(self.intervals))).clamp(
+            max=len(frames)
+        )
+        error = rms(self._step_errors(frames.detach(), probed) * lifetime.to(frames.real)).mean().item() / size
         self.tangent_dt = self._step_for(error / math.sqrt(accuracy))
         self.dt = min(self._step_for(error / accuracy), bound or math.inf)
 
@@ -140,6 +143,9 @@ class Bridge:
     @cached_property
     def _stability(self) -> Stability:
         return Stability(self.integrator)
+
+    def _linear(self) -> Tensor:
+        return rows(self.integrator.linear, [self.sample])[0].to(self.initial.device)
 
     def _step_for(self, excess: float) -> float:
         longest = max(self.intervals)

@@ -18,7 +18,7 @@ from torch_cfd.grid import rms
 FAR = 0.05
 """A correction beyond this share of the flow is outside the linear regime."""
 SHORTEST_STEP = 1 / 64
-ADAM_RATE = 0.1
+ADAM_RATE = 0.3
 
 
 class Iterate(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.errors import InputError
+from torch_cfd.grid import Grid
 from torch_cfd.operators import vector_spectrum, velocity_symbols
 
 if TYPE_CHECKING:
@@ -74,12 +75,11 @@ class Kolmogorov(Forcing):
         grid = equation.grid
         if grid.ndim < 2:
             raise InputError("Kolmogorov forcing needs two or three dimensions")
-        _require_retained(self.wavenumber, grid.max_modes[1])
-        force = torch.zeros((grid.ndim, *grid.shape), dtype=torch.float64)
-        force[0] = torch.sin(2 * math.pi * self.wavenumber * grid.coordinates()[1] / grid.length[1])
-        return equation.coefficient(self.amplitude, "amplitude", signed=True) * Force(force).spectrum(
-            equation, time, state
-        )
+        small = _grid_holding(self.wavenumber, grid.max_modes[1], grid)
+        force = torch.zeros((grid.ndim, *small.shape), dtype=torch.float64)
+        force[0] = torch.sin(2 * math.pi * self.wavenumber * small.coordinates()[1] / grid.length[1])
+        source = equation.source_of_force(grid.retain(small.to_spectral(force)))
+        return equation.coefficient(self.amplitude, "amplitude", signed=True) * source
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,14 @@ class DiagonalWave(Forcing):
 
     def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
         grid = equation.grid
-        _require_retained(self.wavenumber, min(grid.max_modes))
-        phase = torch.as_tensor(
-            sum(2 * math.pi * self.wavenumber * x / size for x, size in zip(grid.coordinates(), grid.length))
+        small = _grid_holding(self.wavenumber, min(grid.max_modes), grid)
+        phase = (
+            2
+            * math.pi
+            * self.wavenumber
+            * torch.as_tensor(sum(x / size for x, size in zip(small.coordinates(), grid.length)))
         )
-        wave = grid.to_spectral(phase.sin() + phase.cos())
+        wave = grid.retain(small.to_spectral(phase.sin() + phase.cos()))
         if equation.flow_fields == 2:  # a velocity takes the force whose curl this is
             wave = velocity_symbols(grid) * wave
         return equation.coefficient(self.amplitude, "amplitude", signed=True) * wave
@@ -132,8 +135,10 @@ def total_source(forcings: Sequence[Forcing], equation: Equation, time: float, s
     return total
 
 
-def _require_retained(wavenumber: float, highest: int) -> None:
+def _grid_holding(wavenumber: float, highest: int, grid: Grid) -> Grid:
+    """The smallest grid for a wave, after checking that `grid` retains it."""
     if wavenumber != int(wavenumber) or not 1 <= wavenumber <= highest:
         raise InputError(
             f"the forcing's wavenumber must be a whole number from 1 to {highest} on this grid; got {wavenumber}"
         )
+    return Grid([min(2 * int(wavenumber) + 2, n) for n in grid.shape], grid.length)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, reduce
 from numbers import Integral
 from typing import Literal
 
@@ -90,11 +90,7 @@ class Grid:
 
     def modes(self) -> tuple[Tensor, ...]:
         """The integer mode numbers of each axis in float64, shaped to broadcast against a spectrum."""
-        numbers = []
-        for axis, top in zip(self.axes, self.max_modes):
-            values = torch.arange(0 if axis == -1 else -top, top + 1, dtype=torch.float64)
-            numbers.append(self._along(axis, values if axis == -1 else values.roll(-top)))
-        return tuple(numbers)
+        return tuple(torch.from_numpy(numbers.copy()) for numbers in _mode_numbers(self.max_modes))
 
     def wavenumbers(self) -> tuple[Tensor, ...]:
         """The physical wavenumbers 2π m / L, shaped like `modes`."""
@@ -170,12 +166,10 @@ class Grid:
 
     def tail(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
         """The share of a spectrum's norm beyond the modes `inner`: by default, in the outer eighth of the modes."""
-        outer = torch.zeros((), dtype=torch.bool)
-        for modes, top in zip(self.modes(), inner or [7 * top // 8 for top in self.max_modes]):
-            outer = outer | (modes.abs() > top)
-        power = squared_magnitude(spectrum) * self.multiplicity().to(spectrum.real)
-        total = power.sum(self.axes).clamp(min=torch.finfo(power.dtype).tiny)
-        return ((power * outer.to(power)).sum(self.axes) / total).sqrt()
+        weights = _tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
+        power = squared_magnitude(spectrum).flatten(-self.ndim)
+        outer, total = (power @ torch.from_numpy(weights).to(power).T).unbind(-1)
+        return (outer / total.clamp(min=torch.finfo(power.dtype).tiny)).sqrt()
 
     def require_field(self, field: Tensor, name: str = "the field") -> None:
         """Raise unless `field` is a real float32 or float64 tensor that ends in this grid's shape."""
@@ -213,6 +207,20 @@ def smooth_size(at_least: int, multiple_of: int = 2) -> int:
     while pow(30, size.bit_length(), size):
         size += multiple_of
     return size
+
+
+@cache
+def _mode_numbers(max_modes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    *others, last = (np.r_[0.0 : top + 1, -top:0] for top in max_modes)
+    return np.ix_(*others, last[: max_modes[-1] + 1])
+
+
+@lru_cache(16)
+def _tail_weights(max_modes: tuple[int, ...], inner: tuple[int, ...]) -> np.ndarray:
+    """Each mode's multiplicity, flattened: first beyond `inner` only, and then for all."""
+    modes = _mode_numbers(max_modes)
+    outer = reduce(np.logical_or, (np.abs(numbers) > top for numbers, top in zip(modes, inner)))
+    return (np.stack([outer, np.ones_like(outer)]) * (1 + (modes[-1] > 0)).astype(np.uint8)).reshape(2, -1)
 
 
 def _resize(spectrum: Tensor, axis: int, size: int) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ MODE_STEPS_PER_CALL = 30_000_000
 """About a second of compiled code, which cannot be interrupted."""
 TABLEAU_CACHE_BYTES = 256 * 1024**2
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 Samples = Sequence[int] | None
 """Which of the integrator's samples the rows of a state are. None means all, or that it does not matter."""
 
@@ -151,7 +153,7 @@ class Integrator:
         return array.expand(*self._batch_shape, *trailing).reshape(-1, *trailing)
 
 
-def rows(array: Tensor, samples: Samples) -> Tensor:
+def rows(array: Array, samples: Samples) -> Array:
     """The rows of a per-sample array that belong to `samples`. A shared array has one row."""
     return array if samples is None or len(array) == 1 else array[list(samples)]
 

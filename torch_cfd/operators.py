@@ -51,10 +51,10 @@ def velocity_symbols(grid: Grid) -> Tensor:
 
 def curl_spectrum(grid: Grid, vector: Tensor) -> Tensor:
     """∂x v − ∂y u in two dimensions, and the vector ∇ × u in three."""
-    derivatives = (1j * wavevector(grid)).to(vector)
     if grid.ndim == 2:
-        return derivatives[0] * vector[..., 1, :, :] - derivatives[1] * vector[..., 0, :, :]
-    return torch.linalg.cross(derivatives.expand_as(vector), vector, dim=-4)
+        ddx, ddy = ((1j * k).to(vector) for k in grid.wavenumbers())
+        return ddx * vector[..., 1, :, :] - ddy * vector[..., 0, :, :]
+    return torch.linalg.cross((1j * wavevector(grid)).to(vector).expand_as(vector), vector, dim=-4)
 
 
 def solenoidal(grid: Grid, vector: Tensor) -> Tensor:

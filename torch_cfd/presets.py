@@ -40,8 +40,8 @@ PRESETS = {
             initial_amplitude=math.sqrt(0.5),
             warmup=4.5,
             spacing=0.055,
-            min_grid=256,
-            tolerance=1e-5,
+            min_grid=128,
+            tolerance=1e-4,
         ),
         1104,
         {"grid": (256,), "dealias": "2/3"},
@@ -49,7 +49,7 @@ PRESETS = {
     "kolmogorov": Preset(
         "The BSP paper's chaotic flow, driven by the force (sin 4y, 0) against drag.",
         Flow(
-            drag=0.1, forcing="kolmogorov", initial_amplitude=7, warmup=40, spacing=0.22, min_grid=256, tolerance=1e-4
+            drag=0.1, forcing="kolmogorov", initial_amplitude=7, warmup=40, spacing=0.22, min_grid=192, tolerance=1e-3
         ),
         32,
         {"grid": (512,), "dealias": "2/3"},

@@ -1,5 +1,6 @@
 """The largest stable step, and the detection of runs that exceeded it."""
 
+import itertools
 from functools import cached_property
 
 import numpy as np
@@ -14,38 +15,39 @@ FRACTIONS = np.linspace(0, 1, 17)[1:]
 
 
 class Stability:
-    """A frozen-coefficient bound: dt × (advection rate − damping rate) ≤ the stepper's limit, at every scale."""
+    """The stepper's bound with frozen coefficients, for modes along each axis and each diagonal."""
 
     def __init__(self, integrator: Integrator) -> None:
         self.integrator, self.equation = integrator, integrator.equation
+        self._directions = np.array(list(itertools.product((0, 1), repeat=self.equation.grid.ndim))[1:])
 
     @torch.no_grad()
     def largest_step(self, state: Tensor, samples: Samples = None) -> np.ndarray:
         """One step per sample: infinite where damping outruns advection, and NaN for a state that blew up."""
-        rate = self._fastest(state, self.equation.grid.max_wavenumbers)
-        excess = (rate[:, None] * FRACTIONS - to_numpy(rows(self._damping, samples))).max(1)
+        limit, relief = self.integrator.stepper.stability
+        rates = self._fastest(state, self._directions * self.equation.grid.max_wavenumbers)
+        excess = (rates[..., None] * FRACTIONS - relief * rows(self._damping, samples)).max((1, 2))
         with np.errstate(divide="ignore"):
-            return self.integrator.stepper.stability / excess.clip(min=0)
+            return limit / excess.clip(min=0)
 
     def blow_up(self, sample: int, time: float, earlier_state: Tensor, dt: float) -> BlowUpError:
-        grid = self.equation.grid
-        cells = tuple(n / length for n, length in zip(grid.shape, grid.length))
-        return BlowUpError(sample, time, dt * float(self._fastest(earlier_state.detach()[None], cells)[0]))
+        cells = np.array([self.equation.grid.shape]) / self.equation.grid.length
+        return BlowUpError(sample, time, dt * self._fastest(earlier_state[None], cells).item())
 
-    def _fastest(self, state: Tensor, scales: tuple[float, ...]) -> np.ndarray:
-        """max over space of Σ_axis |velocity| × scale."""
-        speed = self.equation.grid.to_physical(self.equation.advecting_velocity(state.detach())).abs().flatten(2)
-        return to_numpy(sum(component * scale for component, scale in zip(speed.unbind(1), scales)).amax(1))  # type: ignore[union-attr]
+    def _fastest(self, state: Tensor, scales: np.ndarray) -> np.ndarray:
+        """The maximum over space of Σ_axis |velocity| × scale, for each sample and each row of `scales`."""
+        speed = (
+            self.equation.grid.to_physical(self.equation.advecting_velocity(state.detach()).cfloat()).abs().flatten(2)
+        )
+        return to_numpy((torch.from_numpy(scales[:, : speed.shape[1]]).to(speed) @ speed).amax(2))
 
     @cached_property
-    def _damping(self) -> Tensor:
-        """The weakest damping of any field along any axis, as (sample, fraction)."""
-        grid, linear = self.equation.grid, self.integrator.linear.detach().real
-        along_axes = []
-        for axis, top in enumerate(grid.max_modes):
-            index = [(FRACTIONS * top).astype(int).tolist() if other == axis else 0 for other in range(grid.ndim)]
-            along_axes.append(linear[(slice(None), slice(None), *index)])
-        return (-torch.cat(along_axes, 1).amax(1)).clamp(min=0)
+    def _damping(self) -> np.ndarray:
+        """The weakest damping of any field, as (sample, direction, fraction)."""
+        modes = ((self._directions * self.equation.grid.max_modes).T[..., None] * FRACTIONS).astype(int)
+        return -to_numpy(
+            self.integrator.linear.detach().real[(..., *map(torch.from_numpy, modes))].amax(1).clamp(max=0)
+        )
 
 
 def norms(state: Tensor) -> np.ndarray:

@@ -21,8 +21,8 @@ from torch_cfd.schedule import Block, Span, steps_within
 from torch_cfd.stability import Stability, norms
 
 DEFAULT_TOLERANCE = 1e-6
-SEGMENT_STEPS = 64
-AIM, REJECT_ABOVE = 0.5, 3.0
+SEGMENT_STEPS = 128
+AIM, REJECT_ABOVE = 0.8, 3.0
 """Errors, as multiples of the tolerance."""
 SMALLEST_STEP = 2.0**-32
 """As a fraction of an output interval. Steps this small cross a jump in the forcing."""
@@ -62,7 +62,7 @@ class AdaptiveSteps:
                     yield from self._attempt(group, segment, span)
 
     def _choose_first_steps(self, samples: list[_Sample], state: Tensor, span: Span) -> None:
-        longest = span.interval if self.integrator.autonomous else span.interval * span.count / SEGMENT_STEPS
+        longest = span.interval if self.integrator.autonomous else span.interval * span.count / 64
         for sample, stable in zip(samples, self.stability.largest_step(state)):
             sample.dt = min(longest, stable)
         if self.integrator.autonomous:
@@ -137,7 +137,7 @@ class AdaptiveSteps:
         coarse = self.integrator.advance(start.detach(), time, dt * steps / fewer, fewer, samples=samples)[:, 0]
         gain = (steps / fewer) ** self.integrator.stepper.order - 1
         allowed = gain * self.tolerance * (norms(end - start) + 1e-4 * steps * norms(end))
-        noise = 4 * math.sqrt(steps) * self._round_off(start.detach(), time, dt, samples)
+        noise = 2.4 * math.sqrt(steps) * self._round_off(start.detach(), time, dt, samples)
         with np.errstate(all="ignore"):
             return norms(coarse - end) / (allowed + noise + torch.finfo(end.dtype).tiny)
 

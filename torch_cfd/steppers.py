@@ -71,12 +71,12 @@ def _combine(row: Sequence[tuple[int, ...]], weights: Sequence[Tensor], columns:
 class Stepper:
     """A scheme: its order, its stage times as fractions of the step, and its rows after the first.
 
-    `stability` is the largest dt × advection rate that the solver allows itself with this scheme.
+    A mode is stable while dt × advection rate ≤ stability[0] + stability[1] × dt × damping rate.
     """
 
     order: int
     nodes: tuple[float, ...]
-    stability: float
+    stability: tuple[float, float]
     rows: Callable[[Tensor, float], Rows]
 
     def tableau(self, linear: Tensor, dt: float, like: Tensor) -> Tableau:
@@ -88,30 +88,34 @@ class Stepper:
         index = {key: position for position, key in enumerate(distinct)}
         *inner, last = (tuple(() if weight is None else (index[id(weight)],) for weight in row) for row in rows)
         pattern = (((ONE,),), *inner, ((*last[0], ONE), *last[1:]))
-        dtype = like.dtype if linear.is_complex() else like.real.dtype
+        dtype = like.dtype if linear.is_complex() else like.dtype.to_real()
         return Tableau(pattern, torch.stack([w.to(like.device, dtype) for w in distinct.values()]))
 
 
 def _phi_functions(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """φ_k(z) = Σ_j z^j/(j + k)! for k = 1, 2, 3: by the series near 0, where the closed form cancels."""
     small = z.abs() < 0.25
-    near, far = torch.where(small, z, 0.0), torch.where(small, 1.0, z)
-    series3 = torch.full_like(z, 1 / math.factorial(13))
+    near = torch.where(small, z, 0.0)
+    series3 = z.new_tensor(1 / math.factorial(13))
     for k in range(12, 2, -1):
-        series3 = series3 * near + 1 / math.factorial(k)
-    series2 = series3 * near + 0.5
+        series3 = torch.addcmul(z.new_tensor(1 / math.factorial(k)), series3, near)
+    series2 = torch.addcmul(z.new_tensor(0.5), series3, near)
+    series1 = torch.addcmul(z.new_tensor(1.0), series2, near)
+    far = torch.where(small, 1.0, z)
     closed1 = torch.expm1(far) / far
     closed2 = (closed1 - 1) / far
+    closed3 = (closed2 - 0.5) / far
     return (
-        torch.where(small, series2 * near + 1, closed1),
+        torch.where(small, series1, closed1),
         torch.where(small, series2, closed2),
-        torch.where(small, series3, (closed2 - 0.5) / far),
+        torch.where(small, series3, closed3),
     )
 
 
 def _etdrk4(z: Tensor, dt: float) -> Rows:
     """Cox and Matthews' exponential Runge–Kutta scheme, exact for the linear part."""
-    half, whole = torch.exp(z / 2), torch.exp(z)
+    half = torch.exp(z / 2)
+    whole = half.square()
     phi1, phi2, phi3 = _phi_functions(z)
     kick = dt * phi1 / (half + 1)  # (dt/2) φ₁(z/2)
     middle = 2 * dt * (phi2 - 2 * phi3)
@@ -172,10 +176,10 @@ def _rk4_cn(z: Tensor, dt: float) -> Rows:
 
 
 STEPPERS: Final = {
-    "etdrk4": Stepper(order=4, nodes=(0.0, 0.5, 0.5, 1.0), stability=2.8, rows=_etdrk4),
-    "rk2-cn": Stepper(order=2, nodes=(0.0, 1.0), stability=0.7, rows=_rk2_cn),
-    "rk4-cn": Stepper(order=2, nodes=_RK4_NODES, stability=3.3, rows=_rk4_cn),
-    "euler-cn": Stepper(order=1, nodes=(0.0,), stability=0.1, rows=_euler_cn),
+    "etdrk4": Stepper(order=4, nodes=(0.0, 0.5, 0.5, 1.0), stability=(2.8, 0.35), rows=_etdrk4),
+    "rk2-cn": Stepper(order=2, nodes=(0.0, 1.0), stability=(0.6, 0.2), rows=_rk2_cn),
+    "rk4-cn": Stepper(order=2, nodes=_RK4_NODES, stability=(3.3, 0.0), rows=_rk4_cn),
+    "euler-cn": Stepper(order=1, nodes=(0.0,), stability=(0.15, 0.2), rows=_euler_cn),
 }
 
 

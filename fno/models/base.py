@@ -48,7 +48,7 @@ class Forecaster(nn.Module):
     def with_channels(self, history: Tensor) -> Tensor:
         channels = self.config.channels
         frames = history.unsqueeze(2) if history.ndim == 4 else history
-        if frames.ndim != 5 or frames.shape[2] != channels or not frames.numel():
+        if frames.ndim != 5 or frames.shape[2] != channels or 0 in frames.shape[1:]:
             expected = f"(batch, time, {f'{channels}, ' * (channels > 1)}nx, ny)"
             raise InputError(f"the history has shape {tuple(history.shape)}, and this model takes {expected}")
         return frames

@@ -68,7 +68,7 @@ def _interpolated(knots: Tensor, steps: int) -> Tensor:
         return knots
     parts = torch.view_as_real(knots)
     values = torch.from_numpy(_spline_matrix(knots.shape[1], steps)).to(parts) @ parts.flatten(2)
-    return torch.view_as_complex(values.view(len(parts), steps, *parts.shape[2:]))
+    return torch.view_as_complex(values.view(-1, steps, *parts.shape[2:]))
 
 
 @lru_cache(64)

@@ -170,3 +170,17 @@ def test_a_module_of_the_state_is_a_learnable_closure():
     closure, initial = Damping(), PLANE.coordinates()[0].mul(math.pi).sin().expand(7, 8)
     ratio = cfd.solve(cfd.NavierStokes2D(PLANE, 0.0, forcing=closure), initial, [1.0], 0.02).norm() / initial.norm()
     assert torch.autograd.grad(ratio, closure.rate)[0].item() == pytest.approx(-math.exp(-0.3))
+
+
+@pytest.mark.parametrize("name", ["2-D with every term", "3-D", "Burgers"])
+def test_tiny_cotangents_and_tangents_keep_their_precision(name):
+    function, (initial, *others) = problem(name)
+    result, direction = function(initial, *others), noise(*initial.shape, seed=4)
+    outcomes = []
+    for size in (1.0, 1e-30):
+        with torch.no_grad(), forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(initial, size * direction), *others)).tangent
+        outcomes.append(
+            [tangent / size, torch.autograd.grad(result, initial, size * result, retain_graph=True)[0] / size]
+        )
+    assert max(error(tiny, usual) for usual, tiny in zip(*outcomes)) < 1e-13

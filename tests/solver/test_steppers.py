@@ -62,3 +62,12 @@ def test_single_precision_rounding_does_not_pile_up():
     initial = (X.cos() * Y.cos()).float()
     result = cfd.solve(cfd.NavierStokes2D(GRID, 0.05), initial, [1.0], 1e-4)[0]
     assert error(result, initial * math.exp(-0.1)) < 5e-6
+
+
+@pytest.mark.parametrize("name", cfd.STEPPERS)
+def test_declared_stability_region(name):
+    stepper, damping = cfd.STEPPERS[name], torch.linspace(0, 20, 81).double()[None, None, :, None]
+    advection = 1j * (stepper.stability[0] + stepper.stability[1] * damping) * torch.linspace(0, 1, 41)
+    ones = torch.ones_like(advection)
+    growth = stepper.tableau(-damping, 1.0, ones).march(lambda u, *_: advection * u, ones, None, 1, 1).abs()
+    assert growth.max() < 1.02

@@ -15,17 +15,20 @@ from torch_cfd.cpu.simd import Array, Complex, Function, Value
 
 Pointwise = Callable[[list[Complex]], list[Complex]]
 
-RADIX_COSTS = {2: 1.0, 3: 1.1, 4: 1.1, 5: 1.4, 6: 1.4, 8: 1.55, 9: 2.1, 10: 2.1, 12: 2.2, 16: 2.5}
-"""Relative time of one pass over a line. Radices past 8 run out of registers."""
+PASS_COSTS = {2: 0.8, 3: 0.85, 4: 0.9, 5: 1.2, 6: 1.3}
+LAST_PASS_COSTS = {2: 0.75, 3: 0.75, 4: 0.75, 5: 0.9, 6: 1.0, 8: 1.05}
+"""Measured time of one pass over a line, by radix. Larger ones run out of registers; the last needs no twiddles."""
 
 
 @cache
 def radices(size: int) -> tuple[int, ...]:
     """The cheapest passes for a line of `size` points, which has no prime factor above 5."""
-    if size == 1:
-        return ()
-    plans = [(radix, *radices(size // radix)) for radix in sorted(RADIX_COSTS, reverse=True) if size % radix == 0]
-    return min(plans, key=lambda plan: round(sum(RADIX_COSTS[radix] for radix in plan), 6))
+    if size in LAST_PASS_COSTS:
+        return (size,)
+    plans = [(radix, *radices(size // radix)) for radix in PASS_COSTS if size % radix == 0]
+    return min(
+        plans, key=lambda plan: round(sum(map(PASS_COSTS.__getitem__, plan[:-1])) + LAST_PASS_COSTS[plan[-1]], 6)
+    )
 
 
 def transform(
@@ -61,20 +64,15 @@ def _pass(code: Function, line: Array, radix: int, stride: int, sign: int) -> No
     roots = [_root(j * q, radix * stride) for j in range(stride) for q in range(1, radix)]
     table = code.constants([part for root in roots for part in (root.real, root.imag)])
 
-    def twiddled(values: list[Complex], j: Value) -> list[Complex]:
-        first = j * (2 * radix - 2)
-        factors = [
-            Complex(table.broadcast(first + i), table.broadcast(first + i + 1) * sign)
-            for i in range(0, 2 * radix - 2, 2)
-        ]
-        return [values[0], *map(operator.mul, values[1:], factors)]
+    def twiddled(value: Complex, j: Value, q: int) -> Complex:
+        index = j * (2 * radix - 2) + (2 * q - 2)
+        return value * Complex(table.broadcast(index), table.broadcast(index + 1) * sign) if q else value
 
     for j in code.loop(0, stride):
         start = line + 2 * j
-        values = [start.read(q * stride) for q in range(radix)]
-        values = twiddled(_dft(values, sign), j) if sign > 0 else _dft(twiddled(values, j), sign)
-        for q, value in enumerate(values):
-            start.write(q * stride, value)
+        values = [start.read(q * stride) if sign > 0 else twiddled(start.read(q * stride), j, q) for q in range(radix)]
+        for q, value in enumerate(_dft(values, sign)):
+            start.write(q * stride, twiddled(value, j, q) if sign > 0 else value)
 
 
 def _dft(values: list[Complex], sign: int) -> list[Complex]:

@@ -10,8 +10,8 @@ from torch_cfd.cpu import jit, products
 from torch_cfd.cpu.simd import VECTOR_BYTES
 from torch_cfd.cpu.spec import ARGUMENTS, KernelSpec
 
-SHARE_FROM = 24 * 1024
-"""Bytes of state from which a second thread saves more than its synchronisation costs."""
+SHARE_FROM = 12 * 1024
+"""Bytes of state for each further thread that shares a sample: less would not repay its synchronisation."""
 ALWAYS_SHARE_FROM = 3 * 1024**2
 """Bytes of state from which samples run one after another, to fit the shared cache and save memory."""
 KEEP_UP_TO = 64 * 1024**2
@@ -30,7 +30,7 @@ def launch(spec: KernelSpec, state: Tensor, steps: int, every: int, symbols: Ten
     samples, threads = len(state), torch.get_num_threads()
     frames = state.new_empty((samples, steps // every, *state.shape[1:]))
     state_bytes = spec.state_vectors * VECTOR_BYTES
-    parts = min(threads, max(1, 2 * state_bytes // SHARE_FROM)) if state_bytes >= SHARE_FROM else 1
+    parts = min(threads, 1 + state_bytes // SHARE_FROM)
     if state_bytes >= ALWAYS_SHARE_FROM:
         whole = 0
     else:

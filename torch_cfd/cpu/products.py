@@ -1,13 +1,17 @@
 """Kernel code for the products of a quadratic term, along every axis but the first."""
 
+import itertools
 import math
 import operator
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
 from torch_cfd.cpu import fft
 from torch_cfd.cpu.layout import Layout
-from torch_cfd.cpu.simd import Array, Complex, Function, Index, Module, Value, transposed
+from torch_cfd.cpu.simd import Array, Complex, Function, Module, Value, transposed
 from torch_cfd.quadratic import Wiring
+
+Pair = tuple[int, ...]
 
 PLANES_AT_ONCE = 2
 """In three dimensions, neighbouring planes move together to use whole pairs of cache lines."""
@@ -100,35 +104,54 @@ def _rows_function(module: Module, layout: Layout, wiring: Wiring) -> Function:
     with Function(module, "rows", 3) as code:
         plane, scratch, tile = code.parameters
         first = code.vectors(plane) + 2 * lanes * tile
-        rows = [code.vectors(scratch) + pair * layout.line(-1) for pair in range((channels(wiring) + 1) // 2)]
-        inputs, outputs = rows[: (wiring.factors + 1) // 2], rows[: (wiring.products + 1) // 2]
+        rows = [code.vectors(scratch) + index * layout.line(-1) for index in range(channels(wiring))]
+        inputs, outputs = (dict(zip(pairs, rows)) for pairs in pairings(wiring))
 
-        def tiles(block: Index, pair: int, count: int) -> list[Array]:
-            start = first + block * channels(wiring) * line
-            return [start + channel * line for channel in range(2 * pair, min(2 * pair + 2, count))]
-
-        for pair, row in enumerate(inputs):
+        def move(tile_function: Callable[..., None], pair: Pair, row: Array) -> None:
             for block in code.loop(0, layout.blocks):
-                _join_tiles(
-                    tiles(block, pair, wiring.factors),
-                    row + 2 * lanes * block,
-                    row + 2 * (-lanes * block + size),
-                    lanes,
+                tiles = [first + (block * channels(wiring) + channel) * line for channel in pair]
+                tile_function(tiles, row + 2 * lanes * block, row + 2 * (-lanes * block + size), lanes)
+
+        def multiply(values: list[Complex]) -> list[Complex]:
+            factors = {q: part for pair, z in zip(inputs, values) for q, part in zip(pair, (z.re, z.im))}
+            products = dict.fromkeys([*range(wiring.products), None], code.sum([]).re)
+            for product, monomials in itertools.groupby(sorted(wiring.monomials), lambda m: m.product):
+                products[product] = reduce(
+                    operator.add, (factors[m.left] * m.coefficient * factors[m.right] for m in monomials)
                 )
+            return [Complex(products[pair[0]], products[pair[1] if pair[1:] else None]) for pair in outputs]
+
+        for pair, row in inputs.items():
+            move(_join_tiles, pair, row)
             row.write(0, (row.read(0) + row.read(size)) * 0.5)
             for index in code.loop(filled, size - filled + 1):
                 row.write(index, None)
-        fft.transform(code, inputs, outputs, size, lambda values: _multiply(values, wiring))
-        for pair, row in enumerate(outputs):
+        fft.transform(code, list(inputs.values()), list(outputs.values()), size, multiply)
+        for pair, row in outputs.items():
             row.write(size, row.read(0))
-            for block in code.loop(0, layout.blocks):
-                _split_tiles(
-                    tiles(block, pair, wiring.products),
-                    row + 2 * lanes * block,
-                    row + 2 * (-lanes * block + size),
-                    lanes,
-                )
+            move(_split_tiles, pair, row)
     return code
+
+
+def pairings(wiring: Wiring) -> tuple[list[Pair], list[Pair]]:
+    """The factors and the products that share a complex line.
+
+    Partners leak rounding errors into each other, so they must be alike in size. Only those pair that
+    come from the same mutually dependent fields: never a flow with a scalar, a tangent or a cotangent.
+    """
+    sources = [{k.source for k in wiring.gather if k.target == q} for q in range(wiring.factors)]
+    terms = [[(m.left, m.right) for m in wiring.monomials if m.product == p] for p in range(wiring.products)]
+    inputs = {field: {field} for field in range(2 * wiring.fields)}
+    for _, link in itertools.product(range(wiring.fields), wiring.scatter):
+        inputs[link.target].update(*(inputs[f].copy() for term in terms[link.source] for q in term for f in sources[q]))
+    factors = [frozenset(frozenset(inputs[field]) for field in fields) for fields in sources]
+    products = [frozenset(frozenset(factors[q] for q in term) for term in product) for product in terms]
+
+    def paired(kinds: Sequence[Hashable]) -> list[Pair]:
+        alike = ([i for i, kind in enumerate(kinds) if kind == wanted] for wanted in dict.fromkeys(kinds))
+        return [tuple(group[i : i + 2]) for group in alike for i in range(0, len(group), 2)]
+
+    return paired(factors), paired(products)
 
 
 def product_scale(layout: Layout) -> float:
@@ -160,14 +183,3 @@ def _split_tiles(tiles: list[Array], positive: Array, negative: Array, lanes: in
                 values.append(z.im if part else z.re)
             for x, value in enumerate(transposed(values)):
                 tile[2 * x + part] = value
-
-
-def _multiply(pairs: list[Complex], wiring: Wiring) -> list[Complex]:
-    factors = [part for pair in pairs for part in (pair.re, pair.im)]
-    products = []
-    for product in range(wiring.products):
-        terms = [factors[m.left] * m.coefficient * factors[m.right] for m in wiring.monomials if m.product == product]
-        products.append(reduce(operator.add, terms) if terms else factors[0] * 0.0)
-    if len(products) % 2:
-        products.append(products[-1] * 0.0)
-    return [Complex(*products[i : i + 2]) for i in range(0, len(products), 2)]

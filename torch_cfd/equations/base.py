@@ -1,6 +1,7 @@
 """What the solver needs to know of an equation."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from typing import Self
 
@@ -86,7 +87,7 @@ class Equation(ABC):
     def coefficient(self, value: Parameter, name: str, signed: bool = False) -> Tensor:
         """A checked parameter in float64, shaped to broadcast against a state."""
         tensor = torch.as_tensor(value, dtype=torch.float64).cpu()
-        if not (tensor.isfinite() & (signed | (tensor >= 0))).all():
+        if not all(math.isfinite(number) and (signed or number >= 0) for number in tensor.flatten().tolist()):
             raise InputError(f"{name} must be finite{'' if signed else ' and not negative'}; got {tensor.tolist()}")
         return tensor.reshape((*tensor.shape, *[1] * (self.grid.ndim + 1)))
 

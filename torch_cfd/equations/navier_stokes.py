@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -147,4 +148,4 @@ class NavierStokes3D(NavierStokesVelocity):
 
 
 def _is_set(parameter: Parameter) -> bool:
-    return isinstance(parameter, Tensor) or bool(torch.as_tensor(parameter).any())
+    return isinstance(parameter, Tensor) or bool(np.any(parameter))

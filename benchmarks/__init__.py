@@ -1,0 +1,1 @@
+"""Side-by-side timings, memory, convergence studies and fault injection. See docs/speed.md."""

@@ -1,0 +1,101 @@
+"""ST-FNO against neuraloperator's 3-D FNO, and refinement against the direct solver."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import finetune
+import fno
+from benchmarks.harness import Bench, Row
+from fno.models import Forecaster, build
+from fno.settings import ModelConfig, Training
+from fno.training import new_optimizer, update
+from torch_cfd import flows
+from torch_cfd.diagnostics import relative_error
+from torch_cfd.equations.base import Equation
+from torch_cfd.errors import BlowUpError
+from torch_cfd.presets import PRESETS
+from torch_cfd.solver import solve
+
+
+def networks(bench: Bench) -> Iterator[Row]:
+    """Width 20, 12 and 5 modes, 4 layers, 10 latent steps. Ours also makes 40 output frames, and trains on them in H¹."""
+    for label, size, batch, training in (
+        ("training step, 64², batch 4", 64, 4, True),
+        ("inference, 256², batch 1", 256, 1, False),
+    ):
+        yield from _network_rows(bench, label, size, batch, training)
+
+
+def _network_rows(bench: Bench, label: str, size: int, batch: int, training: bool) -> Iterator[Row]:
+    history, future = (torch.randn(batch, steps, 1, size, size, device=bench.device) for steps in (10, 40))
+    case = {"peer": "neuraloperator", "n_modes": (9, 25, 24), "width": 20, "layers": 4, "gradient": training}
+    timer, parameters = bench.prepare("network", case, history[:, :, 0], torch.zeros(1))
+    timers = {"peer": timer}
+    for name, latent in (("equal latent shape", size), ("our default latent grid, 32²", None)):
+        model = build(ModelConfig(latent_grid=latent)).to(bench.device)
+        optimizer, loss = new_optimizer(model, Training()), fno.SobolevLoss()
+        if abs(sum(p.numel() for p in model.layers.parameters()) / parameters.item() - 1) > 0.01:
+            raise SystemExit(f"{label}: the two networks' layers differ in size")
+
+        def work(
+            model: torch.nn.Module = model, optimizer: torch.optim.Optimizer = optimizer, loss: torch.nn.Module = loss
+        ) -> object:
+            with torch.set_grad_enabled(training):
+                return update(model, optimizer, loss, history, future) if training else model(history)
+
+        work()
+        timers[name] = bench.timer(work)
+    times = bench.race(timers)
+    for name in list(timers)[1:]:
+        yield {
+            "case": f"{label}, {name}",
+            "peer, s": times["peer"],
+            "ours, s": times[name],
+            "ratio": times["peer"] / times[name],
+        }
+
+
+def refinement(bench: Bench) -> Iterator[Row]:
+    """`refine` to 1e-6 at 256², 40 frames, network included, against the cheapest fixed-step solve to 1e-6."""
+    model, flow = fno.load(bench.run / "model", bench.device).double(), PRESETS["forced-turbulence"].flow
+    equation, coarse = (flows.build_equation(flow, (n, n)) for n in (256, 96))
+    for index in (10_000, 10_001, 10_002):
+        past = solve(coarse, flows.initial_field(flow.but(grid=96), index).to(bench.device), flow.times[:10])
+        yield _refinement_row(bench, model, equation, equation.grid.resample(past)[None], f"trajectory {index}")
+
+
+def _refinement_row(bench: Bench, model: Forecaster, equation: Equation, history: Tensor, label: str) -> Row:
+    def refined() -> finetune.Refinement:
+        return finetune.refine(model, history, equation, tolerance=1e-6)[0]
+
+    result = refined()
+    truth = solve(equation, history[0, -1], result.times, result.report.dt / 4)
+
+    def direct(steps: int) -> Tensor:
+        return solve(equation, history[0, -1], result.times, np.diff(result.times)[0] / steps)
+
+    def error(steps: int) -> float:
+        try:
+            return relative_error(direct(steps), truth).max().item()
+        except BlowUpError:
+            return np.inf
+
+    steps, achieved = (
+        next(steps for steps in itertools.count(1) if error(steps) <= 1e-6),
+        relative_error(result.trajectory, truth).max().item(),
+    )
+    if not achieved <= 1e-6:
+        raise SystemExit(f"{label}: the refined error is {achieved:.1e}")
+    times = bench.race({"direct": bench.timer(lambda: direct(steps)), "refine": bench.timer(refined)})
+    row = {
+        "case": label,
+        "refine, s": times["refine"],
+        "its error": achieved,
+        "solve, s": times["direct"],
+        "solve's error": error(steps),
+    }
+    return row | {"direct solves": times["refine"] / times["direct"]}

@@ -1,0 +1,194 @@
+"""Runs in the peers' environment. It reads one JSON request per line, and answers with one.
+
+Each peer gets its best documented setting: the state stays in Fourier space, the whole loop is
+jitted, and its dealiasing mask is set to our retained modes.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Case = dict[str, Any]
+Run = Callable[[], Any]
+
+
+def retained(case: Case) -> np.ndarray:
+    nx, ny = case["shape"]
+    return (np.abs(np.fft.fftfreq(nx, 1 / nx))[:, None] < case["max_modes"][0] + 0.5) & (
+        np.arange(ny // 2 + 1) <= case["max_modes"][1]
+    )
+
+
+def jitted(case: Case, step: Callable[[Any], Any], initial: np.ndarray) -> Run:
+    import jax
+    import jax.numpy as jnp
+
+    axes = tuple(range(-len(case["shape"]), 0))
+    step = jax.checkpoint(lambda state, plain=step: plain(state)) if "checkpoint" in case["variant"] else step
+
+    def one(field: Any) -> Any:
+        spectrum, _ = jax.lax.scan(
+            lambda state, _: (step(state), None), jnp.fft.rfftn(field, axes=axes), length=case["steps"]
+        )
+        return jnp.fft.irfftn(spectrum, case["shape"], axes)
+
+    work = jax.grad(lambda field: jnp.square(one(field)).sum()) if case["gradient"] else one
+    batched = jax.jit((lambda fields: jax.lax.map(work, fields)) if "map" in case["variant"] else jax.vmap(work))
+    fields = jnp.asarray(initial)
+    return lambda: batched(fields).block_until_ready()
+
+
+def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    import exponax
+    import jax.numpy as jnp
+
+    n, ndim = case["shape"][0], len(case["shape"])
+    options = {
+        "order": {"etdrk4": 4, "euler-cn": 1}[case["stepper"]],
+        "dealiasing_fraction": (case["max_modes"][0] + 1.5) / (n // 2),
+    }
+    arguments, viscosity = (ndim, case["length"][0], n, case["dt"]), case["viscosity"]
+    forcing = jnp.fft.rfftn(source)
+
+    class Forced(exponax.stepper.NavierStokesVorticity):
+        def _build_nonlinear_fun(self, derivative_operator: Any) -> Any:
+            advection = super()._build_nonlinear_fun(derivative_operator)
+            return (lambda state: advection(state) + forcing) if source.any() else advection
+
+    stepper = {
+        "navier-stokes-2d": lambda: Forced(
+            *arguments, diffusivity=viscosity, drag=-case["drag"], vorticity_convection_scale=-1, **options
+        ),
+        "navier-stokes-3d": lambda: exponax.stepper.NavierStokesVelocity(*arguments, diffusivity=viscosity, **options),
+        "burgers": lambda: exponax.stepper.Burgers(
+            *arguments, diffusivity=viscosity, conservative=True, single_channel=True, **options
+        ),
+        "kuramoto-sivashinsky": lambda: exponax.stepper.KuramotoSivashinskyConservative(
+            *arguments, single_channel=True, **options
+        ),
+    }[case["equation"]]()
+    return jitted(case, stepper.step_fourier, initial.reshape(len(initial), -1, *case["shape"]))
+
+
+def jax_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    import jax.numpy as jnp
+    from jax_cfd import spectral
+    from jax_cfd.base import grids
+
+    forcing = jnp.fft.rfftn(source)
+
+    class Forced(spectral.equations.NavierStokes2D):
+        def explicit_terms(self, state: Any) -> Any:
+            return super().explicit_terms(state) + forcing if source.any() else super().explicit_terms(state)
+
+    equation = Forced(
+        case["viscosity"], grids.Grid(case["shape"], domain=[(0, side) for side in case["length"]]), case["drag"]
+    )
+    equation.filter_ = jnp.asarray(retained(case), initial.dtype)
+    schemes = spectral.time_stepping
+    scheme = {
+        "rk2-cn": schemes.crank_nicolson_rk2,
+        "rk4-cn": schemes.crank_nicolson_rk4,
+        "euler-cn": schemes.backward_forward_euler,
+    }
+    return jitted(case, scheme[case["stepper"]](equation, case["dt"]), initial)
+
+
+def torch_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    import torch
+
+    from torch_cfd import grids, spectral  # type: ignore[attr-defined]
+
+    fields = torch.from_numpy(initial).to(case["device"])
+    torch.set_default_dtype(fields.dtype)
+    forcing, forced = torch.fft.rfft2(torch.from_numpy(source).to(fields)), source.any()
+
+    class Forced(spectral.NavierStokes2DSpectral):
+        def explicit_terms(self, state: Any, t: float = 0.0) -> Any:
+            return super().explicit_terms(state, t) + forcing if forced else super().explicit_terms(state, t)
+
+    grid = grids.Grid(tuple(case["shape"]), domain=tuple((0, side) for side in case["length"]))
+    equation = Forced(
+        case["viscosity"],
+        grid,
+        case["drag"],
+        step_fn=spectral.IMEXStepper({"rk2-cn": 2, "euler-cn": 1.5}[case["stepper"]]),
+    )
+    equation.filter = torch.from_numpy(retained(case)).to(fields.dtype)
+    equation.to(fields.device)
+
+    def one(batch: Any) -> Any:
+        batch = batch.detach().requires_grad_(case["gradient"])
+        with torch.set_grad_enabled(case["gradient"]):
+            result = torch.fft.irfft2(equation(torch.fft.rfft2(batch), case["dt"], case["steps"])[0], case["shape"])
+        return torch.autograd.grad(result.square().sum(), batch)[0] if case["gradient"] else result
+
+    return lambda: torch.cat(
+        [one(batch) for batch in fields.split(1 if "map" in case["variant"] else len(fields))]
+    ).cpu()
+
+
+def neuraloperator_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    """A 3-D FNO on (time, x, y). It returns its number of real parameters."""
+    import torch
+    from neuralop.models import FNO
+
+    torch.set_default_dtype(torch.float32)
+    model = FNO(tuple(case["n_modes"]), 1, 1, case["width"], case["layers"]).to(case["device"])
+    optimizer, fields = (
+        torch.optim.AdamW(model.parameters(), foreach=True),
+        torch.from_numpy(initial).to(case["device"])[:, None],
+    )
+    count = sum(p.numel() * (1 + p.is_complex()) for p in model.parameters())
+
+    def run() -> int:
+        with torch.set_grad_enabled(case["gradient"]):
+            loss = (model(fields) - fields).square().mean()
+        if case["gradient"]:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        loss.item()
+        return count
+
+    return run
+
+
+PEERS = {
+    "exponax": exponax_run,
+    "jax-cfd": jax_cfd_run,
+    "torch-cfd": torch_cfd_run,
+    "neuraloperator": neuraloperator_run,
+}
+
+
+def serve() -> None:
+    import jax
+
+    runs: dict[str, Run] = {}
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "clear" in request:
+            runs.clear()
+            jax.clear_caches()
+            continue
+        if "case" in request:
+            case, arrays = request["case"], np.load(request["arrays"])
+            jax.config.update("jax_enable_x64", bool(arrays["initial"].dtype == np.float64))
+            jax.config.update("jax_default_device", jax.devices(case["device"])[0])
+            runs[request["name"]] = PEERS[case["peer"]](case, arrays["initial"], arrays["source"])
+        start = time.perf_counter()
+        result = runs[request["name"]]()
+        seconds = time.perf_counter() - start
+        if "case" in request:
+            np.save(request["result"], np.asarray(result))
+        print(json.dumps(seconds), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
