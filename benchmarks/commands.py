@@ -92,7 +92,9 @@ def memory(bench: Bench) -> Iterator[Row]:
 
 
 def generation(bench: Bench) -> Iterator[Row]:
-    """`data-gen forced-turbulence` with 1,280 trajectories. The published recipe's time is extrapolated from 100 steps."""
+    """`data-gen forced-turbulence` with 1,280 trajectories. The published recipe's time is extrapolated from 100
+    steps.
+    """
     preset, samples = PRESETS["forced-turbulence"], 1280
     ours = measure(
         bench,

@@ -22,7 +22,9 @@ from torch_cfd.solver import solve
 
 
 def networks(bench: Bench) -> Iterator[Row]:
-    """Width 20, 12 and 5 modes, 4 layers, 10 latent steps. Ours also makes 40 output frames, and trains on them in H¹."""
+    """Width 20, 12 and 5 modes, 4 layers, 10 latent steps. Ours also makes 40 output frames, and trains on them in
+    H¹.
+    """
     for label, size, batch, training in (
         ("training step, 64², batch 4", 64, 4, True),
         ("inference, 256², batch 1", 256, 1, False),

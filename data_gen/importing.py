@@ -20,10 +20,11 @@ from torch_cfd.files import require_distinct
 from torch_cfd.grid import Grid
 from torch_cfd.presets import preset_named
 from torch_cfd.schedule import checked_times
-from torch_cfd.settings import Physics
+from torch_cfd.settings import EquationName, Physics
 from torch_cfd.storage import Blueprint, Piece, fill
 from torch_cfd.storage.arrays import open_arrays
 
+EQUATIONS: tuple[EquationName, ...] = ("burgers", "navier-stokes-2d", "navier-stokes-3d")
 BLOCK_POINTS = 2**22
 FINGERPRINT_BYTES = 2**20
 
@@ -81,13 +82,12 @@ class _Conversion:
         self.first = source.read(slice(0, 1), slice(0, 1))
         self.values, self.origins = self._resolve(flags)
         self.physics = None if options.plain else self._physics()
-        self.length = (
-            self.physics.length
-            if self.physics
-            else Physics(length=self.values.get("length", 1.0)).length
-            if self.ndim == 2
-            else (1.0,)
+        box = (
+            Physics(equation=EQUATIONS[self.ndim - 1], length=self.values["length"])
+            if self.physics is None and "length" in self.values
+            else self.physics
         )
+        self.length = box.length if box else (1.0,)
 
     def _resolve(self, flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         source, options, preset = self.source, self.options, {}
@@ -101,7 +101,7 @@ class _Conversion:
             stated |= {"start_time": float(checked_times(source.times)[0])}
             stated |= {"spacing": float(np.diff(source.times).mean())} if source.frames > 1 else {}
         assumed = {
-            "equation": ("burgers", "navier-stokes-2d", "navier-stokes-3d")[self.ndim - 1],
+            "equation": EQUATIONS[self.ndim - 1],
             "drag": 0.0,
             "forcing": "none",
             "start_time": 0.0,
@@ -122,7 +122,8 @@ class _Conversion:
                 self.source.layout == "array" and self.source.views[0].axes == "ntxy"
             )
             raise InputError(
-                f"the file does not state {', '.join(missing)}. Give the flags, a --preset, or --plain for training without an equation.{hint}"
+                f"the file does not state {', '.join(missing)}. Give the flags, a --preset, or --plain for "
+                f"training without an equation.{hint}"
             )
         physics = Physics(
             **{
@@ -134,7 +135,8 @@ class _Conversion:
         flow = self.source.components - len(physics.diffusivities)
         if physics.ndim != self.ndim or flow not in ({1, 2} if self.ndim == 2 else {self.ndim}):
             raise InputError(
-                f"{self.source.components} component(s) in {self.ndim}-D do not fit {physics.equation}. See --axes and --plain."
+                f"{self.source.components} component(s) in {self.ndim}-D do not fit {physics.equation}. See "
+                "--axes and --plain."
             )
         self.grid = Grid(self.shape, physics.length)
         if flow == 2 and "vorticity" in physics.fields and "mean_flow" not in self.values:
@@ -174,7 +176,10 @@ class _Conversion:
         ] * bool(physics and physics.mean_flow)
         values = self.values | (dict(physics) if physics else {})
         table = [[name, values[name], self.origins.get(name, "assumed")] for name in (*shown, "spacing", "start_time")]
-        title = f"{path}: {source.layout} layout, {source.samples} trajectories of {source.frames} frames on {' × '.join(map(str, self.shape))}"
+        title = (
+            f"{path}: {source.layout} layout, {source.samples} trajectories of {source.frames} frames on "
+            f"{' × '.join(map(str, self.shape))}"
+        )
         return "\n".join(
             [title, tabulate(table, ["setting", "value", "from"]), *(f"Note: {note}." for note in source.notes)]
         )
@@ -188,7 +193,8 @@ class _Conversion:
             drift = flow.mean((-2, -1)) - flow.new_tensor(physics.mean_flow or (0, 0))
             if (drift.norm(dim=-1) > 1e-3 * flow.square().mean((-3, -2, -1)).sqrt()).any():
                 raise InputError(
-                    "the mean velocity differs between frames or samples, and a vorticity would lose it. Pass --form velocity."
+                    "the mean velocity differs between frames or samples, and a vorticity would lose it. "
+                    "Pass --form velocity."
                 )
             flow = operators.vorticity(self.grid, flow)[:, :, None]
         elif "velocity" in physics.fields and flow.shape[2] == 1:

@@ -37,7 +37,8 @@ def describe(path: Path | str) -> str:
             else ", unevenly spaced"
         )
         rows = {
-            "file": f"{data.path}, {data.path.stat().st_size / 1e6:,.1f} MB, format version {data.attributes['format_version']}",
+            "file": f"{data.path}, {data.path.stat().st_size / 1e6:,.1f} MB, format version "
+            f"{data.attributes['format_version']}",
             "samples": f"{data.samples}" + f", of which {whole} are finished" * (whole < data.samples),
             "frames": f"{len(times)} from t = {times[0]:g} to {times[-1]:g}{spacing}",
             "grid": f"{' × '.join(map(str, data.shape))} on a box of {' × '.join(f'{side:g}' for side in data.length)}",

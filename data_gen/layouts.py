@@ -26,7 +26,8 @@ def open_source(file: ArrayFile, options: Import) -> Source:
         layout = "array"
     elif names == {"x", "y"}:
         raise InputError(
-            f"{file.path} holds pairs x and y, as neuraloperator's nsforcing does: a forcing and one late field. They are not trajectories."
+            f"{file.path} holds pairs x and y, as neuraloperator's nsforcing does: a forcing and one late "
+            "field. They are not trajectories."
         )
     else:
         layout = next((name for name, matches in _SIGNS.items() if matches(file)), "array")

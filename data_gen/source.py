@@ -78,7 +78,8 @@ class Source:
         if frames.stop > ahead:
             later = slice(max(frames.start - ahead, 0), frames.stop - ahead)
             parts.append(np.concatenate([view.read(samples, later) for view in self.views], 2))
-        return (parts[0] if len(parts) == 1 else np.concatenate(parts, 1))[(..., *map(slice, self.shape))]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        return values[tuple(map(slice, (*values.shape[:3], *self.shape)))]
 
 
 def simplicity(length: float) -> tuple[int, float]:

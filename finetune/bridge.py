@@ -84,7 +84,7 @@ class Bridge:
 
     def linear_response(self, increments: Tensor) -> Tensor:
         """δ_i = exp(L Δt_i) δ_{i−1} + increment_i: the sweep of `correction` without advection."""
-        linear = self._linear()[(..., *(slice(n) for n in increments.shape[2:]))]
+        linear = self._linear()[tuple(map(slice, increments.shape[1:]))]
         factors = {interval: torch.exp(linear * interval) for interval in set(self.intervals)}
         responses = list(increments.unbind())
         for i in range(1, len(responses)):
@@ -99,7 +99,8 @@ class Bridge:
         stable = float(self._stability.largest_step(states, [self.sample] * len(states)).min())
         if not stable * MOST_STEPS > max(self.intervals):
             raise InputError(
-                f"the frames are too far apart, or their values too large: bridging them takes over {MOST_STEPS:,} steps each"
+                "the frames are too far apart, or their values too large: bridging them takes over "
+                f"{MOST_STEPS:,} steps each"
             )
         if self.coarse is not None:
             self.coarse.choose_steps(self.coarse.grid.retain(frames), accuracy, bound)

@@ -16,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(
         "finetune",
         description="Tune a model's last layer against the PDE residual, for each trajectory that it has not seen.",
-        epilog=f"The exit status is {NOT_CONVERGED} if a trajectory did not converge. After a stop or a kill, the same command continues.",
+        epilog=f"The exit status is {NOT_CONVERGED} if a trajectory did not converge. After a stop or a kill, the "
+        "same command continues.",
     )
     parser.set_defaults(command=_finetune)
     parser.add_argument("--data", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--prediction",
         type=user_path,
         metavar="FILE",
-        help="refine another model's output: a file from `fno predict`, or an array (sample, time, x, y) that continues the dataset's samples",
+        help="refine another model's output: a file from `fno predict`, or an array (sample, time, x, y) that "
+        "continues the dataset's samples",
     )
     parser.add_argument("--in-steps", type=int, metavar="N", help="the dataset's frames that come before such an array")
     parser.add_argument(
@@ -49,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def pipeline_main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(
         "spectral-refiner",
-        description="Generate data, train an ST-FNO, fine-tune it, and draw the results. After a stop or a kill, the same command continues.",
+        description="Generate data, train an ST-FNO, fine-tune it, and draw the results. After a stop or a kill, the "
+        "same command continues.",
     )
     parser.set_defaults(command=_pipeline)
     parser.add_argument(

@@ -68,11 +68,13 @@ class FileForecasts(Forecasts):
             shape = file.shape(name)
             if shape[2:] != frame_shape or shape[0] != data.samples:
                 raise InputError(
-                    f"{name} in {path} has shape {shape}; for {data.path} it must be ({data.samples}, time, {', '.join(map(str, frame_shape))})"
+                    f"{name} in {path} has shape {shape}; for {data.path} it must be ({data.samples}, time, "
+                    f"{', '.join(map(str, frame_shape))})"
                 )
             if in_steps is None or not 1 <= in_steps <= len(data.times):
                 raise InputError(
-                    f"say with --in-steps, from 1 to {len(data.times)}, how many frames of {data.path} come before the prediction"
+                    f"say with --in-steps, from 1 to {len(data.times)}, how many frames of {data.path} come "
+                    "before the prediction"
                 )
             self.rows, self.in_steps, self.offsets = (
                 list(range(shape[0])),

@@ -204,7 +204,8 @@ def _print_summary(out: Path, options: Tuning, solve_truth: bool, wrote: bool) -
         else "the dataset's frame, which has an error of its own"
     )
     print(
-        f"Residuals are in the {options.norm} norm. Estimates and errors are relative L2 at the final frame; the truth is {truth}."
+        f"Residuals are in the {options.norm} norm. Estimates and errors are relative L2 at the final frame; "
+        f"the truth is {truth}."
     )
     if wrote:
         print(f"Wrote {out}.")

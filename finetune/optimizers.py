@@ -67,7 +67,7 @@ class Search:
 
     def _with_exact_mean(self, bridge: Bridge, point: Iterate) -> Iterate:
         """H⁻¹ cannot see the mean, so it comes from its own linear equation."""
-        mean = (..., *[slice(1)] * bridge.grid.ndim)
+        mean = (slice(None),) * 2 + (slice(1),) * bridge.grid.ndim
         change = bridge.linear_response(-point.defects[mean])
         if (rms(change) <= 0.01 * self.options.tolerance * sizes(point.frames)).all():
             return point

@@ -32,13 +32,14 @@ def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: b
     results = [folder / name for name in ("report.json", "report.md", *figures.NAMES)]
     for path in [] if refined.exists() else results:  # without it, these are someone else's
         require_writable(path, overwrite)
-    flow, options = experiment.flow, {"device": device, "overwrite": overwrite}
+    flow = experiment.flow
+    options: dict[str, Any] = {"device": device, "overwrite": overwrite}
     held_out = 0 if experiment.test_resolution else experiment.test_samples
-    training = experiment.training | options | {"held_out": held_out}
-    generate(flow, experiment.samples + held_out, data, preset=experiment.preset, **options)  # type: ignore[arg-type]
+    training: dict[str, Any] = experiment.training | options | {"held_out": held_out}
+    generate(flow, experiment.samples + held_out, data, preset=experiment.preset, **options)
     if experiment.test_resolution:
         fine = flow.but(resolution=experiment.test_resolution, dtype="float64", frames=20)
-        generate(fine, experiment.test_samples, test, experiment.samples, preset=experiment.preset, **options)  # type: ignore[arg-type]
+        generate(fine, experiment.test_samples, test, experiment.samples, preset=experiment.preset, **options)
     else:
         test = data
 
@@ -62,7 +63,7 @@ def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: b
 def _write_results(experiment: Experiment, folder: Path, forecasts: ModelForecasts, device: torch.device) -> None:
     metrics, provenance = read_metrics(folder / "refined.h5"), forecasts.model.provenance
     tuning, epochs = experiment.tuning, len(provenance["history"])
-    methods = {
+    methods: dict[str, dict[str, Any]] = {
         "last frame repeated": {"error": metrics["persistence_error"]},
         f"ST-FNO, {epochs} epochs": {"error": metrics["error_before"], "estimate": metrics["estimate_before"]},
         f"ST-FNO + {tuning.optimizer}, {tuning.norm}": {

@@ -79,10 +79,12 @@ def refine(
         refined, report = _refine(flow, known, predicted, times, tuning)
         with torch.no_grad():
             tuned = frozen.with_output(frozen.output.widened((refined - predicted).div_(encoded.scale[0]), grid))
-            fields = (
+            prediction, trajectory = (
                 grid.to_physical(spectra).squeeze(1) for spectra in (predicted, tuned.decode(encoded, grid, steps)[0])
             )
-            results.append(Refinement(times[len(past) :], *fields, report, time.perf_counter() - start, tuned))
+            results.append(
+                Refinement(times[len(past) :], prediction, trajectory, report, time.perf_counter() - start, tuned)
+            )
     return results
 
 
@@ -133,12 +135,13 @@ def _refine(
         )
     last, truth, failure = _converge(bridge, first, search)
     refined = complete.retain(last.frames) if options.budget else predicted
-    estimates = [(rms(complete.retain(truth) - frames) / sizes(truth)).cpu() for frames in (predicted, refined)]
-    if failure is None and not estimates[1].max() <= options.tolerance:
-        failure = "no iterations were allowed"
-    return refined, Report(
-        [before, *search.residuals], last.residual if options.budget else before, *estimates, failure, bridge.dt
+    estimate_before, estimate_after = (
+        (rms(complete.retain(truth) - frames) / sizes(truth)).cpu() for frames in (predicted, refined)
     )
+    if failure is None and not estimate_after.max() <= options.tolerance:
+        failure = "no iterations were allowed"
+    after = last.residual if options.budget else before
+    return refined, Report([before, *search.residuals], after, estimate_before, estimate_after, failure, bridge.dt)
 
 
 def _converge(bridge: Bridge, point: Iterate, search: Search) -> tuple[Iterate, Tensor, str | None]:
@@ -207,6 +210,8 @@ def _require_consistent(flow: Equation, frames: Tensor, times: np.ndarray) -> No
     mismatch, cause = FrameCheck(flow, frames, times).verdict()
     if cause is not None:
         raise InputError(
-            f"the input frames do not satisfy the stated equation: the solver misses the next frame by {mismatch:.2%} of the "
-            f"change. Likely cause: {cause}. Tuning would solve the wrong problem; --no-check (check=False) does so anyway."
+            "the input frames do not satisfy the stated equation: the solver misses the next frame by "
+            f"{mismatch:.2%} of the "
+            f"change. Likely cause: {cause}. Tuning would solve the wrong problem; --no-check (check=False) "
+            "does so anyway."
         )

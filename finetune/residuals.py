@@ -71,7 +71,8 @@ def checked_trajectories(
     flow.grid.require_field(frames, "frames")
     if frames.shape[-trailing:] != (len(times), *flow.field_shape) or not frames.numel():
         raise InputError(
-            f"frames has shape {tuple(frames.shape)}, which must end in {(len(times), *flow.field_shape)} for {len(times)} times"
+            f"frames has shape {tuple(frames.shape)}, which must end in {(len(times), *flow.field_shape)} for "
+            f"{len(times)} times"
         )
     if not 1 <= known < len(times):
         raise InputError(f"there must be at least one known frame and one more; got {known} known of {len(times)}")

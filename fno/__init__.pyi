@@ -1,4 +1,5 @@
 from .exporting import export as export
+from .losses import BinnedSpectralPowerLoss as BinnedSpectralPowerLoss
 from .losses import SobolevLoss as SobolevLoss
 from .model_files import load as load
 from .model_files import save as save

@@ -77,7 +77,8 @@ def _evaluate(options: Namespace) -> None:
     labels = ("model, final frame", "model, all frames", "last input repeated, final frame")
     table = [[label, values.mean().item(), values.max().item()] for label, values in zip(labels, errors.values())]
     print(
-        f"Relative L2 error on {len(rows)} unseen trajectories\n{tabulate(table, ['', 'mean', 'worst'], floatfmt='.2e')}"
+        f"Relative L2 error on {len(rows)} unseen "
+        f"trajectories\n{tabulate(table, ['', 'mean', 'worst'], floatfmt='.2e')}"
     )
 
 

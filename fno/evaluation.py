@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,9 @@ BATCH_POINTS = 2**15
 
 @torch.no_grad()
 def forecast_errors(model: Forecaster, data: Dataset, rows: Sequence[int]) -> dict[str, Tensor]:
-    """Relative L² errors of each trajectory's first window: at the final frame, over all frames, and of repeating the input."""
+    """Relative L² errors of each trajectory's first window: at the final frame, over all frames, and of repeating
+    the input.
+    """
     config, device, batches = model.config, next(model.parameters()).device, []
     if len(data.times) < config.in_steps + config.out_steps:
         raise InputError(
@@ -75,7 +78,7 @@ def predict(
 
 
 def forecast_blueprint(
-    data: Dataset, rows: Sequence[int], job: dict[str, object], last_input: int, offsets: np.ndarray, dtype: str
+    data: Dataset, rows: Sequence[int], job: dict[str, Any], last_input: int, offsets: np.ndarray, dtype: str
 ) -> Blueprint:
     """A dataset of future frames, with `initial`, the last input frame, and its time."""
     require_memory(64 * len(offsets) * data.channels * math.prod(data.shape), f"a forecast of {len(offsets)} frames")

@@ -1,10 +1,15 @@
 """Losses on periodic fields (batch, channel, *space)."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
+from torch_cfd.shells import Shells
 
 SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
 
@@ -33,8 +38,65 @@ class SobolevLoss(nn.Module):
         return torch.where(square > 0, square, 1.0).sqrt() * (square > 0)  # the root has no gradient at 0
 
 
+class BinnedSpectralPowerLoss(nn.Module):
+    """The batch's mean of (1/N) Σ_channel Σ_shell (1 − (E_prediction + ε)/(E_target + ε))², over N shells.
+
+    E is λ times a shell's mean of ½|û|². The loss is blind to phase, so add it to one that is not.
+
+    Args:
+        eps: An absolute ε. By default it is a small share of each channel's power in both fields, which
+            keeps the loss finite on empty shells and independent of the fields' units.
+        shells: None for the integer mode numbers from 1 up to, but without, the shortest axis's Nyquist.
+            A number gives that many shells over the same range, of which the empty ones are dropped.
+        logarithmic: Space those shells evenly in log |k|.
+        weights: λ as a function of the shells' wavenumbers, such as `torch.square`. By default 1.
+    """
+
+    RELATIVE_EPS = 1e-8
+
+    def __init__(
+        self,
+        eps: float | None = None,
+        shells: int | None = None,
+        logarithmic: bool = False,
+        weights: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        if (eps is not None and not eps >= 0) or (shells is not None and shells < 1):
+            raise InputError(f"eps must not be negative, and shells must be at least 1; got {eps} and {shells}")
+        self.eps, self.shells, self.logarithmic, self.weights = eps, shells, logarithmic, weights
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        require_pair(prediction, target)
+        grid, dtype = Grid(target.shape[2:]), torch.promote_types(prediction.dtype, torch.float32)
+        shells, counts = _shells(grid, self.shells, self.logarithmic)
+        filled = counts > 0
+        scale = (1.0 if self.weights is None else self.weights(shells.centres[filled])) / (2 * counts[filled])
+        powers = [grid.power(fields.to(dtype))[0] for fields in (prediction, target)]
+        predicted, true = (shells.sum(power)[..., filled].double() * scale.to(power.device) for power in powers)
+        eps: Tensor | float | None = self.eps
+        if eps is None:
+            total = (powers[0].sum(grid.axes) + powers[1].sum(grid.axes)).double()[..., None]
+            eps = self.RELATIVE_EPS * torch.where(total > 0, total, 1.0) * (scale * counts[filled]).min().item()
+        return (1 - (predicted + eps) / (true + eps)).square().mean(-1).sum(1).mean().to(dtype)
+
+
+@lru_cache(8)
+def _shells(grid: Grid, count: int | None, logarithmic: bool) -> tuple[Shells, Tensor]:
+    """The shells, and the number of modes in each."""
+    with torch.inference_mode(False):
+        impulse = torch.zeros(grid.shape, dtype=torch.float64)
+        impulse[(0,) * grid.ndim] = impulse.numel()
+        ones, modes = grid.power(impulse)
+        top = min(grid.max_modes)
+        edges = (np.geomspace if logarithmic else np.linspace)(0.5, top + 0.5, (count or top) + 1)
+        shells = Shells(torch.as_tensor(sum(m**2 for m in modes)).sqrt(), torch.from_numpy(edges))
+        return shells, shells.sum(ones)
+
+
 def require_pair(prediction: Tensor, target: Tensor) -> None:
     if prediction.shape != target.shape or not 3 <= target.ndim <= 5:
         raise InputError(
-            f"a loss takes two equal shapes (batch, channel, *space); got {tuple(prediction.shape)} and {tuple(target.shape)}"
+            f"a loss takes two equal shapes (batch, channel, *space); got {tuple(prediction.shape)} and "
+            f"{tuple(target.shape)}"
         )

@@ -33,7 +33,9 @@ class Reflection(NamedTuple):
 
 
 class Symmetries:
-    """The reflections and grid shifts that leave a dataset's forcing unchanged. Only the identity without an equation."""
+    """The reflections and grid shifts that leave a dataset's forcing unchanged. Only the identity without an
+    equation.
+    """
 
     def __init__(self, data: Dataset) -> None:
         physics, source = data.physics, data.source

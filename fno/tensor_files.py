@@ -35,7 +35,8 @@ def read_tensors(path: Path, kind: str, values: bool = True) -> tuple[dict[str, 
             description = json.loads(file.metadata()["spectral_refiner"])
             if description["format_version"] > FORMAT_VERSION:
                 raise InputError(
-                    f"{path} has format version {description['format_version']}, and this release reads up to {FORMAT_VERSION}. Upgrade spectral-refiner."
+                    f"{path} has format version {description['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade spectral-refiner."
                 )
             if description["kind"] != kind:
                 raise InputError(f"{path} holds a {description['kind']}, not a {kind}")

@@ -63,7 +63,8 @@ def train(
         del saved
         count = sum(parameter.numel() for parameter in run.model.parameters())
         cluster.say(
-            f"{training.model} with {count / 1e6:.2g}M parameters; trajectories: {len(parts.training)} for training, {len(parts.validation)} for validation, {len(parts.held_out)} held out"
+            f"{training.model} with {count / 1e6:.2g}M parameters; trajectories: {len(parts.training)} for "
+            f"training, {len(parts.validation)} for validation, {len(parts.held_out)} held out"
         )
 
         def checkpoint() -> None:

@@ -30,7 +30,8 @@ def split(data: Dataset, validation: int | None = None, held_out: int | None = N
     training = end - validation - gap * bool(validation)
     if training < 1:
         raise InputError(
-            f"{data.path} has {total} distinct trajectories, too few to train on after {validation} for validation and {held_out} held out"
+            f"{data.path} has {total} distinct trajectories, too few to train on after {validation} for "
+            f"validation and {held_out} held out"
         )
     return Split(rows[:training], rows[end - validation : end], rows[total - held_out :])
 
@@ -40,7 +41,8 @@ def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> list[in
     config = model.config
     if len(data.shape) != 2 or data.channels != config.channels:
         raise InputError(
-            f"the model takes {config.channels} field(s) in 2-D, and {data.path} has {data.channels} in {len(data.shape)}-D"
+            f"the model takes {config.channels} field(s) in 2-D, and {data.path} has {data.channels} in "
+            f"{len(data.shape)}-D"
         )
     if len(data.times) < config.in_steps:
         raise InputError(f"the model takes {config.in_steps} frames, and {data.path} has {len(data.times)}")
@@ -67,7 +69,9 @@ def first_windows(data: Dataset, rows: Sequence[int], in_steps: int, out_steps: 
 
 
 class TrainingWindows:
-    """The batch of any step follows from the seed alone, so training can resume anywhere, on any number of processes."""
+    """The batch of any step follows from the seed alone, so training can resume anywhere, on any number of
+    processes.
+    """
 
     def __init__(self, data: Dataset, rows: Sequence[int], settings: Training) -> None:
         self.data, self.rows, self.settings = data, rows, settings

@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     simulate.add_argument(
         "--initial",
         default=SUPPRESS,
-        help=f"a .mat, .npy, .npz or .h5 field, a dataset to continue from its last frame, or a kind: {', '.join(get_args(InitialKind))}",
+        help="a .mat, .npy, .npz or .h5 field, a dataset to continue from its last frame, or a kind: "
+        f"{', '.join(get_args(InitialKind))}",
     )
     simulate.add_argument("--variable", help="the array to take, where the initial field's file has several")
     simulate.add_argument(

@@ -20,8 +20,8 @@ DATA, MODEL = RUNS / "data.h5", RUNS / "model"
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, allow_abbrev=False, **options)
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, allow_abbrev=False, **options)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse takes -1e-3 for a flag
 
     def error(self, message: str) -> typing.NoReturn:

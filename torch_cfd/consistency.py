@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError
 from torch_cfd.forcings import Forcing, as_forcings
-from torch_cfd.integrator import Integrator
 from torch_cfd.grid import rms
+from torch_cfd.integrator import Integrator
 from torch_cfd.solver import trajectory
 
 # A mismatch is the solver's miss of the next frame, as a share of the change between the two frames.
@@ -95,11 +95,11 @@ class FrameCheck:
 
         def residuals(scaled: np.ndarray) -> np.ndarray:
             values = self.stated | dict(zip(names, scaled * units))
-            changes = {name: values[name] for name in ("viscosity", "drag") if name in names}
+            changes: dict[str, Any] = {name: values[name] for name in ("viscosity", "drag") if name in names}
             if "forcing factor" in names:
                 changes["forcing"] = [
                     _Scaled(part, values["forcing factor"]) for part in as_forcings(self.equation.forcing)
-                ]  # type: ignore[assignment]
+                ]
             equation = dataclasses.replace(self.equation, **changes) if changes else self.equation  # type: ignore[type-var]
             times = self.times[0] + (self.times - self.times[0]) * values["frame spacing"] * rate
             defects = self._defects(
@@ -151,7 +151,10 @@ class FrameCheck:
                 )
         tail = grid.complete.tail(self.states, [7 * top // 8 for top in grid.max_modes]).max().item()
         if mismatch > COARSE_ABOVE and tail * self.size > 0.3 * mismatch * self.change:
-            return f"the {' × '.join(map(str, grid.shape))} grid is too coarse for this flow, or the frames are noisy: the outermost modes hold {tail:.1e} of the field"
+            return (
+                f"the {' × '.join(map(str, grid.shape))} grid is too coarse for this flow, or the frames are "
+                f"noisy: the outermost modes hold {tail:.1e} of the field"
+            )
         return "the forcing, the box or another term of the equation differs" if mismatch > FAIL_ABOVE else None
 
     @staticmethod

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Forcing(ABC):
         """(..., field, *modes) for the first fields. Use `state` only if `depends_on_state`."""
 
 
-ForcingLike = Union[None, Forcing, Tensor, Callable[[Tensor], Tensor], Sequence["ForcingLike"]]  # noqa: RUF036
+ForcingLike: TypeAlias = "Forcing | Tensor | Callable[[Tensor], Tensor] | Sequence[ForcingLike] | None"
 
 
 class Source(Forcing):
@@ -124,15 +124,14 @@ def as_forcings(forcing: ForcingLike) -> list[Forcing]:
     return [forcing if isinstance(forcing, Forcing) else Source(forcing)]  # type: ignore[arg-type]
 
 
-def total_source(forcings: Sequence[Forcing], equation: Equation, time: float, state: Tensor) -> Tensor | None:
+def total_source(forcings: Sequence[Forcing], equation: Equation, time: float, state: Tensor) -> Tensor:
     """The sum of `forcings` over all fields, in the type and on the device of `state`."""
-    total = None
+    ndim, parts = equation.grid.ndim, []
     for forcing in forcings:
         part = forcing.spectrum(equation, time, state).to(state)
-        if missing := equation.fields - part.shape[-equation.grid.ndim - 1]:
-            part = torch.nn.functional.pad(part, (0, 0) * equation.grid.ndim + (0, missing))
-        total = part if total is None else total + part
-    return total
+        missing = equation.fields - part.shape[-ndim - 1]
+        parts.append(torch.nn.functional.pad(part, (0, 0) * ndim + (0, missing)) if missing else part)
+    return sum(parts[1:], parts[0]) if parts else torch.zeros_like(state)
 
 
 def _grid_holding(wavenumber: float, highest: int, grid: Grid) -> Grid:

@@ -193,7 +193,9 @@ def squared_magnitude(spectrum: Tensor) -> Tensor:
 
 
 def rms(spectra: Tensor) -> Tensor:
-    """For spectra (item, field, *modes), the root of each item's mean(field²) summed over fields. It makes no temporaries."""
+    """For spectra (item, field, *modes), the root of each item's mean(field²) summed over fields. It makes no
+    temporaries.
+    """
     whole, unpaired = (
         torch.linalg.vector_norm(torch.view_as_real(part).flatten(1), dim=1) for part in (spectra, spectra[..., 0])
     )

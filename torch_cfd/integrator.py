@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd import cpu
+from torch_cfd.cuda import StepGraphs
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.forcings import Forcing, as_forcings, total_source
@@ -43,7 +44,8 @@ class Integrator:
         forcings = as_forcings(equation.forcing)
         self._closures = [f for f in forcings if f.depends_on_state]
         self._timed = [f for f in forcings if f.depends_on_time and not f.depends_on_state]
-        self._steady = self._source([f for f in forcings if not (f.depends_on_time or f.depends_on_state)], 0.0)
+        steady = [f for f in forcings if not (f.depends_on_time or f.depends_on_state)]
+        self._steady = self._source(steady, 0.0) if steady else None
         self.autonomous = not any(f.depends_on_time for f in forcings)
         self.has_closure = bool(self._closures)
         self._tableaus: dict[tuple[float, Samples], Tableau] = {}
@@ -71,7 +73,7 @@ class Integrator:
                 frames.append(block)
         return frames[0] if len(frames) == 1 else torch.cat(frames, 1)
 
-    def quadratic(self, state: Tensor) -> Tensor:
+    def _quadratic(self, state: Tensor) -> Tensor:
         if self.compiled and cpu.supports(state):
             return cpu.evaluate(self.equation.quadratic, state)
         return self._plain_quadratic(state)
@@ -93,15 +95,24 @@ class Integrator:
         forcing = None if steady is None else steady[:, None, None]
         if self._timed:
             times = [stage_time(step, stage) for step in range(steps) for stage in range(tableau.stages)]
-            sources = {t: rows(self._source(self._timed, t), samples) for t in dict.fromkeys(times)}  # type: ignore[arg-type]
+            sources = {t: rows(self._source(self._timed, t), samples) for t in dict.fromkeys(times)}
             timed = torch.stack([sources[t] for t in times], 1).unflatten(1, (steps, -1))
             forcing = timed if forcing is None else timed + forcing
         if self.compiled and not self._closures and cpu.supports(state, tableau.weights, forcing):
             return cpu.march(self.equation.quadratic, tableau, state, forcing, steps, every)
 
+        if (
+            self.compiled
+            and state.is_cuda
+            and not (self._timed or self._closures)
+            and _is_plain(state, tableau.weights, forcing)
+        ):
+            return self._graphs.march(tableau, state, forcing, steps, every)
+
         def nonlinear(u: Tensor, step: int, stage: int) -> Tensor:
-            closure = total_source(self._closures, self.equation, stage_time(step, stage), u)
-            return self.quadratic(u) if closure is None else self.quadratic(u) + closure
+            if not self._closures:
+                return self._quadratic(u)
+            return self._quadratic(u) + total_source(self._closures, self.equation, stage_time(step, stage), u)
 
         return tableau.march(nonlinear, state, forcing, steps, every)
 
@@ -111,10 +122,13 @@ class Integrator:
             return self._run
         self._tracked_steps += steps
         in_kernel = self.compiled and state.device.type == "cpu" and not (self._timed or self._closures)
-        transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-        if in_kernel or transformed or self._tracked_steps <= 2 * STEPS_PER_CHECKPOINT:
+        if in_kernel or _is_transformed() or self._tracked_steps <= 2 * STEPS_PER_CHECKPOINT:
             return self._run
         return lambda *arguments: torch.utils.checkpoint.checkpoint(self._run, *arguments, use_reentrant=False)
+
+    @cached_property
+    def _graphs(self) -> StepGraphs:
+        return StepGraphs(self._plain_quadratic)
 
     @cached_property
     def _plain_quadratic(self) -> Callable[[Tensor], Tensor]:
@@ -132,11 +146,11 @@ class Integrator:
             del self._tableaus[next(iter(self._tableaus))]
         return tableau
 
-    def _source(self, forcings: Sequence[Forcing], time: float) -> Tensor | None:
+    def _source(self, forcings: Sequence[Forcing], time: float) -> Tensor:
         source = total_source(forcings, self.equation, time, self._example)
-        if source is not None and not source.is_cuda and not torch.view_as_real(source).sum().isfinite():
+        if not source.is_cuda and not torch.view_as_real(source).sum().isfinite():
             raise InputError(f"the forcing holds NaN or infinite values at t = {time:.6g}")
-        return None if source is None else self._per_sample(source, "the forcing")
+        return self._per_sample(source, "the forcing")
 
     def _per_sample(self, array: Tensor, name: str) -> Tensor:
         """Flatten the leading dimensions of (..., field, *modes) to the samples, or to 1 if all share it."""
@@ -151,6 +165,18 @@ class Integrator:
                 f"{name} has values for a batch of {tuple(leading)}, but the batch is {tuple(self._batch_shape)}"
             )
         return array.expand(*self._batch_shape, *trailing).reshape(-1, *trailing)
+
+
+def _is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def _is_plain(*tensors: Tensor | None) -> bool:
+    """Whether no derivative of any kind is being taken."""
+    return not (
+        _is_transformed() or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+    )
 
 
 def rows(array: Array, samples: Samples) -> Array:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 
-
 Symbols = Mapping[int, Tensor | complex]
 """A linear combination: the Fourier symbol that multiplies each input, by the input's index."""
 
@@ -110,17 +109,29 @@ class QuadraticTerm:
     def in_torch(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """N as plain torch operations, for spectra (batch, field, *modes) of the type and device of `like`."""
         grid, padded, wiring = self.grid, self.grid.padded, self.wiring
-        symbols = {link: (link.unit * self.symbols[link.symbol]).to(like) for link in wiring.gather + wiring.scatter}
+        # As pairs of reals, for `torch.compile`: i·s times (a, b) is (−s, s) times (b, a).
+        signs = {1: (1.0, 1.0), -1: (-1.0, -1.0), 1j: (-1.0, 1.0), -1j: (1.0, -1.0)}
+        gather, scatter = (
+            [
+                (k, (self.symbols[k.symbol][..., None] * torch.tensor(signs[k.unit])).to(like.real), k.unit.imag != 0)
+                for k in links
+            ]
+            for links in (wiring.gather, wiring.scatter)
+        )
 
-        def apply(links: Iterable[Link], spectra: Tensor, count: int) -> Tensor:
-            sources = spectra.unbind(1)
-            return _stacked_sums(((link.target, symbols[link] * sources[link.source]) for link in links), count)
+        def apply(links: list[tuple[Link, Tensor, bool]], spectra: Tensor, count: int) -> Tensor:
+            sources = torch.view_as_real(spectra).unbind(1)
+            terms = (
+                (k.target, symbol * (sources[k.source].flip(-1) if swap else sources[k.source]))
+                for k, symbol, swap in links
+            )
+            return torch.view_as_complex(_stacked_sums(terms, count).contiguous())
 
         def evaluate(state: Tensor) -> Tensor:
-            factors = padded.to_physical(apply(wiring.gather, state, wiring.factors)).unbind(1)
+            factors = padded.to_physical(apply(gather, state, wiring.factors)).unbind(1)
             terms = ((m.product, m.coefficient * factors[m.left] * factors[m.right]) for m in wiring.monomials)
             products = grid.retain(padded.to_spectral(_stacked_sums(terms, wiring.products)))
-            return apply(wiring.scatter, products, wiring.fields)
+            return apply(scatter, products, wiring.fields)
 
         return evaluate
 

@@ -79,16 +79,20 @@ def fixed_steps(integrator: Integrator, state: Tensor, schedule: Sequence[Span],
     for span in schedule:
         every = steps_within(span.interval, dt)
         step, done, total = span.interval / every, 0, span.count * every
+        checked, checked_state = 0, state
         while done < total:
             longest = total if state.is_cuda else STEPS_PER_CHECK
             if every <= longest:
                 count = min(total - done, every * min(longest // every, frames_per_block(state)))
             else:
                 count = min(longest, every - done % every)
-            time = span.start + done * step
-            frames = integrator.advance(state, time, step, count, min(every, count))
-            _require_bounded(integrator, state, frames[:, -1], initial_size, time, step, count)
+            frames = integrator.advance(state, span.start + done * step, step, count, min(every, count))
             state, done = frames[:, -1], done + count
+            if done == total or not state.is_cuda:  # a check makes the host wait for the GPU
+                _require_bounded(
+                    integrator, checked_state, state, initial_size, span.start + checked * step, step, done - checked
+                )
+                checked, checked_state = done, state
             if done % every == 0:
                 yield Block(None, span.first_frame + done // every - frames.shape[1], frames)
 

@@ -70,7 +70,9 @@ class Physics(Settings):
     forcing: Literal["none", "kolmogorov", "diagonal-wave", "random-ring", "constant-power"] = "none"
     """The kind of forcing."""
     forcing_wavenumber: PositiveFloat = 4
-    """Periods across the box (kolmogorov, diagonal-wave), the ring's |k| (random-ring), or the |k| below which modes are forced (constant-power)."""
+    """Periods across the box (kolmogorov, diagonal-wave), the ring's |k| (random-ring), or the |k| below which
+    modes are forced (constant-power).
+    """
     forcing_amplitude: float = 1.0
     """For kolmogorov and diagonal-wave."""
     injection_rate: NonNegativeFloat = 0.1

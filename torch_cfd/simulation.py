@@ -97,7 +97,9 @@ def simulate(
     )
     blueprint.add("restart_frames", ("sample", "restart_slot"), "int64")
     print(
-        f"{flow.equation} on {' × '.join(map(str, flow.computing_shape))}, length {' × '.join(f'{x:g}' for x in flow.length)}, viscosity {flow.viscosity:g}, drag {flow.drag:g}, forcing {flow.forcing}"
+        f"{flow.equation} on {' × '.join(map(str, flow.computing_shape))}, length "
+        f"{' × '.join(f'{x:g}' for x in flow.length)}, viscosity {flow.viscosity:g}, drag {flow.drag:g}, "
+        f"forcing {flow.forcing}"
     )
     statistics = [_statistics(equation, field, t0)]
     del field

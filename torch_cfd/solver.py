@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, ResolutionWarning
-from torch_cfd.memory import require_memory
 from torch_cfd.grid import Grid
 from torch_cfd.integrator import Integrator
+from torch_cfd.memory import require_memory
 from torch_cfd.schedule import Block, Times, checked_times, fixed_steps, spans
 from torch_cfd.step_control import DEFAULT_TOLERANCE, AdaptiveSteps
 
@@ -97,7 +97,10 @@ def resolution_warning(tail: float) -> str | None:
     """What to tell the user about a flow with this `Grid.tail`."""
     if tail <= UNRESOLVED_TAIL:
         return None
-    return f"the grid does not resolve the flow: its outermost modes hold {tail:.1%} of the field. Use a finer grid or more viscosity."
+    return (
+        f"the grid does not resolve the flow: its outermost modes hold {tail:.1%} of the field. Use a finer grid "
+        "or more viscosity."
+    )
 
 
 @torch.no_grad()
@@ -115,7 +118,7 @@ def _assemble(equation: Equation, blocks: Iterable[Block], result: Tensor) -> Te
     for samples, first_frame, frames in blocks:
         starts = torch.tensor(range(len(result)) if samples is None else samples) * result.shape[1] + first_frame
         targets, frames = (
-            (starts[:, None] + torch.arange(frames.shape[1])).flatten().to(result.device),
+            (starts[:, None] + torch.arange(frames.shape[1])).flatten().to(result.device, non_blocking=True),
             frames.flatten(0, 1),
         )
         if frames.requires_grad:

@@ -36,18 +36,16 @@ class Stability:
 
     def _fastest(self, state: Tensor, scales: np.ndarray) -> np.ndarray:
         """The maximum over space of Σ_axis |velocity| × scale, for each sample and each row of `scales`."""
-        speed = (
-            self.equation.grid.to_physical(self.equation.advecting_velocity(state.detach()).cfloat()).abs().flatten(2)
-        )
+        velocity = self.equation.advecting_velocity(state.detach()).to(torch.complex64)
+        speed = self.equation.grid.to_physical(velocity).abs().flatten(2)
         return to_numpy((torch.from_numpy(scales[:, : speed.shape[1]]).to(speed) @ speed).amax(2))
 
     @cached_property
     def _damping(self) -> np.ndarray:
         """The weakest damping of any field, as (sample, direction, fraction)."""
         modes = ((self._directions * self.equation.grid.max_modes).T[..., None] * FRACTIONS).astype(int)
-        return -to_numpy(
-            self.integrator.linear.detach().real[(..., *map(torch.from_numpy, modes))].amax(1).clamp(max=0)
-        )
+        flat = torch.from_numpy(np.ravel_multi_index(modes, self.equation.grid.spectral_shape))
+        return -to_numpy(self.integrator.linear.detach().flatten(2)[:, :, flat].real.amax(1).clamp(max=0))
 
 
 def norms(state: Tensor) -> np.ndarray:

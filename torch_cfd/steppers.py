@@ -7,7 +7,7 @@ Row i of a table gives the input of stage i, and the last row the new state, as 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, cast
 
 import torch
 from torch import Tensor
@@ -41,14 +41,17 @@ class Tableau:
         every: int,
     ) -> Tensor:
         """What `cpu.march` does, in plain torch. `nonlinear` takes a stage's input, the step and the stage."""
-        weights, frames = self.weights.to(state.dtype).unbind(), []
+        # Real weights act on pairs of reals, which `torch.compile` can fuse; it cannot fuse complex arithmetic.
+        real = not self.weights.is_complex()
+        weights, frames = (torch.stack([self.weights] * 2, -1) if real else self.weights).unbind(), []
         sources = [] if forcing is None else forcing.flatten(1, 2).unbind(1)
         for step in range(steps):
             columns = [state]
             for stage, row in enumerate(self.pattern[1:]):
                 term = nonlinear(state, step, stage)
                 columns.append(term + sources[(step * self.stages + stage) % len(sources)] if sources else term)
-                state = _combine(row, weights, columns)
+                state = _combine(row, weights, [torch.view_as_real(column) for column in columns] if real else columns)
+                state = torch.view_as_complex(state) if real else state
             if (step + 1) % every == 0:
                 frames.append(state)
         return torch.stack(frames, 1)
@@ -83,7 +86,7 @@ class Stepper:
         """Weights computed from a double-precision `linear`, in the precision of the spectrum `like`."""
         rows = self.rows(linear * dt, dt)
         # Storing the change of u, and adding u last, keeps the rounding of a weight near 1 from piling up.
-        rows[-1][0] = rows[-1][0] - 1  # type: ignore[operator]
+        rows[-1][0] = cast(Tensor, rows[-1][0]) - 1
         distinct = {id(weight): weight for row in rows for weight in row if weight is not None}
         index = {key: position for position, key in enumerate(distinct)}
         *inner, last = (tuple(() if weight is None else (index[id(weight)],) for weight in row) for row in rows)
@@ -165,7 +168,8 @@ _RK4_GAIN = (
 def _rk4_cn(z: Tensor, dt: float) -> Rows:
     """Carpenter and Kennedy's low-storage RK4, with Crank–Nicolson from stage to stage: order 2 in L, 4 in N."""
     rows: Rows = []
-    row, register = [torch.ones_like(z)], []
+    row = [torch.ones_like(z)]
+    register: list[float] = []
     for start, end, memory, gain in zip(_RK4_NODES, (*_RK4_NODES[1:], 1.0), _RK4_MEMORY, _RK4_GAIN):
         register = [memory * share for share in register] + [1.0]
         half = z * (end - start) / 2

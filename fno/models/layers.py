@@ -35,7 +35,7 @@ class SpectralConvolution(nn.Module):
             "back_x": along_x.T * mirrored,
         }
         for name, matrix in matrices.items():
-            self.register_buffer(name, matrix.float().contiguous(), persistent=False)
+            self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
         count = (modes + 1) * (2 * modes + 1) * (2 * frequency + 1)
         self.real, self.imag = (nn.Parameter(torch.randn(count, width, width) * 0.5 / width**0.5) for _ in range(2))
 

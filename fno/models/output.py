@@ -45,7 +45,9 @@ class SpectralOutput(nn.Module):
         return grid.retain(change).add(grid.retain(bias), alpha=BIAS_UNIT)
 
     def widened(self, change: Tensor, grid: Grid) -> Self:
-        """A copy whose output grows by `change` (frame, channel, *modes), with a bias for each frame and mode of `grid`."""
+        """A copy whose output grows by `change` (frame, channel, *modes), with a bias for each frame and mode of
+        `grid`.
+        """
         bias = grid.retain(_interpolated(torch.view_as_complex(self.bias.detach())[None], len(change))[0])
         return type(self)(
             copy.deepcopy(self.weight.data), torch.view_as_real(bias.add(grid.retain(change), alpha=1 / BIAS_UNIT))

@@ -38,7 +38,7 @@ class STFNO(Forecaster):
         super().__init__(config)
         fixed = torch.zeros(config.encoding_channels, *config.latent_shape)
         if encoding is not None:
-            fixed = self.latent_grid.resample(encoding).float()
+            fixed = self.latent_grid.resample(encoding).to(fixed)
             fixed = fixed / _size(fixed[None])[0]
         self.register_buffer("encoding", fixed)
         shape = (*config.latent_shape, config.latent_steps)
@@ -96,7 +96,9 @@ def _size(fields: Tensor, floor: float = 0.0) -> Tensor:
 
 @lru_cache(64)
 def _history_matrix(given: int, trained: int, steps: int) -> np.ndarray:
-    """From the last `given` frames to `steps` times over the trained history. A shorter one continues in a straight line."""
+    """From the last `given` frames to `steps` times over the trained history. A shorter one continues in a straight
+    line.
+    """
     if given == 1:
         return np.ones((steps, 1))
     times = np.linspace(0, 1 - trained, steps)[::-1]

@@ -216,7 +216,8 @@ def test_files_that_cannot_be_imported_say_why(run, name, write, cause):
 
 def test_an_fno_paper_file_goes_through_training_and_finetuning(run):
     run(
-        "data-gen forced-turbulence --samples 4 --grid 48 --resolution 32 --warmup 0 --spacing 1 --frames 13 --out own.h5"
+        "data-gen forced-turbulence --samples 4 --grid 48 --resolution 32 --warmup 0 --spacing 1 --frames 13 "
+        "--out own.h5"
     )
     frames, times, _ = imported("own.h5")
     write_fno("ns_V1e-3_N4_T12.mat", frames.numpy(), times, 7.3)

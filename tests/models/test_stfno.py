@@ -110,15 +110,6 @@ def test_bad_calls_are_refused(model, frames, steps):
         model(frames, steps)
 
 
-def test_sobolev_loss_weights_each_mode():
-    x, y = cfd.Grid((16, 12)).coordinates()
-    target = x.cos().expand(1, 1, 16, 12)
-    for order in (-1, 0, 1, 2):
-        assert fno.SobolevLoss(order)(target + 0.1 * torch.sin(3 * y), target).item() == pytest.approx(
-            0.1 * 5 ** (order / 2)
-        )
-
-
 @needs_cuda
 def test_cuda_agrees_with_the_cpu(model):
     assert error(copy.deepcopy(model).cuda()(history().cuda()).cpu(), model(history())) < 1e-4

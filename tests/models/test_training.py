@@ -1,3 +1,4 @@
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,7 +53,7 @@ def test_no_trajectory_is_used_twice_or_on_two_sides(trajectories, validation, h
     parts = [part for part in split(data, validation, held_out) if part]
     used = [trajectories[row] for part in parts for row in part]
     assert len(used) == len(set(used))
-    assert all(later[0] - earlier[-1] > consecutive for earlier, later in zip(parts, parts[1:]))
+    assert all(later[0] - earlier[-1] > consecutive for earlier, later in pairwise(parts))
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 5))

@@ -130,8 +130,9 @@ def _row_function(module: Module, spec: KernelSpec, row: int, transforms: tuple[
             index = at + field % spec.weight_fields * size
             return value * (weights[weight].read(index) if spec.complex_weights else weights[weight][index])
 
-        for line in lines[: wiring.products] if closes and transforms else []:
-            code.call(transforms[1], line.address())
+        if closes and transforms:
+            for line in lines[: wiring.products]:
+                code.call(transforms[1], line.address())
         for mode in code.loop(0, layout.modes[0]):
             at, padded = column * layout.modes[0] + mode, products.position(layout, 0, mode)
             spectra = [line.read(padded) for line in lines[: wiring.products]] if closes else []
@@ -157,9 +158,10 @@ def _row_function(module: Module, spec: KernelSpec, row: int, transforms: tuple[
             factors = [code.sum(linked(wiring.gather, factor, state, at)) for factor in range(wiring.factors)]
             for line, factor in zip(lines, factors):
                 line.write(padded, factor)
-        for line in lines[: wiring.factors] if opens and transforms else []:
-            products.zero_gap(code, layout, 0, line)
-            code.call(transforms[0], line.address())
+        if opens and transforms:
+            for line in lines[: wiring.factors]:
+                products.zero_gap(code, layout, 0, line)
+                code.call(transforms[0], line.address())
     return code
 
 

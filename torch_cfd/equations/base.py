@@ -76,8 +76,7 @@ class Equation(ABC):
 
     def source(self, time: float, state: Tensor) -> Tensor:
         """The whole forcing's part of ∂t state."""
-        total = total_source(as_forcings(self.forcing), self, time, state)
-        return torch.zeros_like(state) if total is None else total
+        return total_source(as_forcings(self.forcing), self, time, state)
 
     def on(self, grid: Grid) -> Self:
         """The same equation and forcing at another resolution. It needs an equation that is a dataclass."""

@@ -89,7 +89,9 @@ class Blueprint:
         )
 
     def create(self, path: Path) -> None:
-        """Write all of the file's structure. Variables are contiguous and in place, so filling them changes none of it."""
+        """Write all of the file's structure. Variables are contiguous and in place, so filling them changes none of
+        it.
+        """
         lengths = np.broadcast_to(self.length, len(self.shape))
         coordinates = {"sample": np.asarray(self.samples, np.int64), "time": np.asarray(self.times, float)}
         coordinates |= {axis: np.arange(n) * size / n for axis, n, size in zip(AXES, self.shape, lengths)}

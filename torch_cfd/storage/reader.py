@@ -59,7 +59,8 @@ class Dataset:
             raise ValueError("it has no format_version")
         if float(self.attributes["format_version"]) > FORMAT_VERSION:
             raise InputError(
-                f"{self.path} has format version {self.attributes['format_version']}, and this release reads up to {FORMAT_VERSION}. Upgrade spectral-refiner."
+                f"{self.path} has format version {self.attributes['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade spectral-refiner."
             )
         self.times = checked_times(self.file["time"][:])
         self._variables = {name: self.file[name] for name in self.attributes.get("fields", "vorticity").split()}
@@ -74,7 +75,8 @@ class Dataset:
         self.indices = self._per_sample("sample", np.arange(self.samples))
         if (finished := (self.frames_written == len(self.times)).sum()) < self.samples and not allow_unfinished:
             raise InputError(
-                f"{self.path} is unfinished: {finished} of {self.samples} samples are whole. Run the command that wrote it again."
+                f"{self.path} is unfinished: {finished} of {self.samples} samples are whole. Run the command "
+                "that wrote it again."
             )
 
     def __enter__(self) -> Self:
@@ -106,7 +108,8 @@ class Dataset:
             raise InputError(f"the attributes of {self.path} are not valid: {explained(error)}") from None
         if physics.fields != self.fields or physics.ndim != len(self.shape):
             raise InputError(
-                f"{self.path} holds {', '.join(self.fields)} in {len(self.shape)}-D, which does not fit {physics.equation}"
+                f"{self.path} holds {', '.join(self.fields)} in {len(self.shape)}-D, which does not fit "
+                f"{physics.equation}"
             )
         return physics
 

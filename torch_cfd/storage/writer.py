@@ -5,6 +5,7 @@ values then go straight to their byte offsets. `frames_written` rises only after
 Until every sample is whole, the file's name ends in `.partial`.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -119,7 +120,9 @@ def fill(
     overwrite: bool = False,
     extend: bool = False,
 ) -> bool:
-    """Compute the unfinished samples in batches, shared among the processes of a job. False if there was nothing to do."""
+    """Compute the unfinished samples in batches, shared among the processes of a job. False if there was nothing to
+    do.
+    """
     with ExitStack() as stack:
         writers: list[Writer] = []  # the leader's
 
@@ -127,6 +130,11 @@ def fill(
             writer = stack.enter_context(writing(path, blueprint, overwrite, extend))
             writers.extend([writer] if writer else [])
             return writer.unfinished if writer else None
+
+        def share(rows: list[int]) -> Iterable[Piece]:
+            """Alone, the pieces stream to the file. In a team they travel to the leader, a batch at a time."""
+            pieces = compute(rows) if rows else []
+            return pieces if cluster.size() == 1 else list(pieces)
 
         todo = cluster.on_leader(begin)
         if todo is None:
@@ -138,11 +146,7 @@ def fill(
         )
         batch = max(1, min(batch, -(-len(todo) // team)))
         for first in range(cluster.rank() * batch, len(todo) + cluster.rank() * batch, batch * team):
-            mine = todo[first : first + batch]
-            # Alone, the pieces stream to the file. In a team they travel to the leader, a batch at a time.
-            for pieces in cluster.gather(
-                lambda mine=mine: (iter if team == 1 else list)(compute(mine) if mine else [])
-            ):  # type: ignore[misc]
+            for pieces in cluster.gather(functools.partial(share, todo[first : first + batch])):
                 for piece in pieces:
                     writers[0].write(piece)
                     bar.update(_frame_count(piece, blueprint))

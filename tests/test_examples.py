@@ -1,0 +1,27 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+
+
+def test_recover_parameters():
+    result = example("recover_parameters")
+    assert result["viscosity"] == pytest.approx(0.05, rel=1e-3)
+    assert result["source_error"] < 1e-3
+
+
+def test_optimise_initial_condition():
+    assert example("optimise_initial_condition")["miss"] < 1e-3
+
+
+def test_train_closure():
+    result = example("train_closure")
+    assert result["after"] < 0.95 * result["before"]
+
+
+def test_new_equation():
+    assert example("new_equation")["miss"] < 1e-5
