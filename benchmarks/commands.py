@@ -138,8 +138,8 @@ def scaling(bench: Bench) -> Iterator[Row]:
         row = measure(bench, f"train 1 epoch on {samples}", f"fno train {samples}.h5 --epochs 1 --out model-{samples}")
         with Dataset(bench.folder / f"{samples}.h5") as data:
             windows, start = TrainingWindows(data, split(data).training, Training()), time.perf_counter()
-            for step in range(windows.steps_per_epoch):
-                windows.read(step, windows.batch_rows(step))
+            for _ in windows:
+                pass
             yield row | {
                 "loader, %": 100
                 * (time.perf_counter() - start)

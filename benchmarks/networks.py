@@ -1,7 +1,8 @@
 """ST-FNO against neuraloperator's 3-D FNO, and refinement against the direct solver."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import finetune
 import fno
 from benchmarks.harness import Bench, Row
 from fno.models import Forecaster, build
+from fno.objective import Objective
 from fno.settings import ModelConfig, Training
 from fno.training import new_optimizer, update
 from torch_cfd import flows
@@ -39,16 +41,9 @@ def _network_rows(bench: Bench, label: str, size: int, batch: int, training: boo
     timers = {"peer": timer}
     for name, latent in (("equal latent shape", size), ("our default latent grid, 32²", None)):
         model = build(ModelConfig(latent_grid=latent)).to(bench.device)
-        optimizer, loss = new_optimizer(model, Training()), fno.SobolevLoss()
         if abs(sum(p.numel() for p in model.layers.parameters()) / parameters.item() - 1) > 0.01:
             raise SystemExit(f"{label}: the two networks' layers differ in size")
-
-        def work(
-            model: torch.nn.Module = model, optimizer: torch.optim.Optimizer = optimizer, loss: torch.nn.Module = loss
-        ) -> object:
-            with torch.set_grad_enabled(training):
-                return update(model, optimizer, loss, history, future) if training else model(history)
-
+        work = _training_step(model, history, future) if training else torch.no_grad()(partial(model, history))
         work()
         timers[name] = bench.timer(work)
     times = bench.race(timers)
@@ -59,6 +54,11 @@ def _network_rows(bench: Bench, label: str, size: int, batch: int, training: boo
             "ours, s": times[name],
             "ratio": times["peer"] / times[name],
         }
+
+
+def _training_step(model: Forecaster, history: Tensor, future: Tensor) -> Callable[[], None]:
+    optimizer, objective = new_optimizer(model, Training()), Objective(model, Training(), [(history, future)])
+    return lambda: update(optimizer, objective(history, future, 0.5))
 
 
 def refinement(bench: Bench) -> Iterator[Row]:

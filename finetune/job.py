@@ -19,6 +19,7 @@ from torch_cfd import cluster
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, ResolutionWarning
+from torch_cfd.memory import require_memory
 from torch_cfd.solver import solve
 from torch_cfd.storage import Dataset, Piece, fill
 from torch_cfd.storage.writer import progress
@@ -59,6 +60,8 @@ def refine_dataset(
         "solve_truth": solve_truth,
         "save_layers": save_layers,
     }
+    frames = len(forecasts.offsets)
+    require_memory(64 * frames * data.channels * math.prod(data.shape), f"a forecast of {frames} frames")
     blueprint = forecast_blueprint(data, forecasts.rows, job, forecasts.in_steps - 1, forecasts.offsets, "float64")
     blueprint.attributes["norm"] = options.norm
     for name in ("prediction", *["truth"] * solve_truth):

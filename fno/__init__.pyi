@@ -1,10 +1,13 @@
 from .exporting import export as export
 from .losses import BinnedSpectralPowerLoss as BinnedSpectralPowerLoss
+from .losses import FourierLoss as FourierLoss
+from .losses import MMDLoss as MMDLoss
 from .losses import SobolevLoss as SobolevLoss
 from .model_files import load as load
 from .model_files import save as save
 from .models.fno3d import FNO3d as FNO3d
 from .models.output import SpectralOutput as SpectralOutput
 from .models.stfno import STFNO as STFNO
+from .rollouts import roll_out as roll_out
 from .settings import ModelConfig as ModelConfig
 from .training import train as train

@@ -4,17 +4,23 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fno.experiments.studies import STUDIES
 from fno.settings import Training
 from torch_cfd.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser("fno", description="Train, test and run a spatiotemporal Fourier neural operator.")
+    parser = Parser(
+        "fno", description="Train, test and run a spatiotemporal Fourier neural operator, or another model."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Callable[[Namespace], None], text: str) -> Any:
         child = commands.add_parser(name, help=text, description=text)
         child.set_defaults(command=command)
+        if name == "experiment":
+            return child
         if name != "export":
             child.add_argument("data", nargs="?", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
             child.add_device()
@@ -22,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             child.add_argument("--model", type=user_path, default=MODEL, help="a model folder (default: %(default)s)")
         if name in ("evaluate", "predict"):
             child.add_argument("--samples", type=int, metavar="N", help="at most this many trajectories")
+            child.add_argument("--rollout", type=int, metavar="N", help="feed the model its own output for N frames")
         if name in ("predict", "export"):
             child.add_argument(
                 "--out-steps", type=int, metavar="N", help="frames over the trained horizon (default: as trained)"
@@ -32,17 +39,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     train.add_output(MODEL, "the model folder")
     train.add_argument("--stop-after", type=int, metavar="EPOCH", help="pause at the end of this epoch")
     train.add_settings(
-        "the model and its training (a dataset's preset and length may change these defaults)", Training()
+        "the model and its training (the model, and a dataset's preset and length, may change these defaults)",
+        Training(),
     )
-    add("evaluate", _evaluate, "Print a model's errors on the trajectories that it has not seen.")
-    add("predict", _predict, "Write a model's forecasts for the trajectories that it has not seen.").add_output(
-        RUNS / "prediction.h5"
-    )
+    evaluate = add("evaluate", _evaluate, "Print a model's errors on the trajectories that it has not seen.")
+    evaluate.add_output(RUNS / "rollout", "the folder for a rollout's numbers and figures")
+    predict = add("predict", _predict, "Write a model's forecasts for the trajectories that it has not seen.")
+    predict.add_output(RUNS / "prediction.h5")
     export = add("export", _export, "Save a model as a torch.export program.")
     export.add_argument(
-        "--resolution", type=int, nargs="+", default=[64], metavar="N", help="the grid: one size or two (default: 64)"
+        "--resolution",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the grid: one size, or one per axis (default: as trained)",
     )
     export.add_output(RUNS / "model.pt2")
+    experiment = add("experiment", _experiment, "Compare losses as the Binned Spectral Power paper does. It resumes.")
+    experiment.add_argument("name", choices=("sines", *STUDIES))
+    experiment.add_argument(
+        "--scale", choices=("small", "paper"), default="small", help="paper needs a GPU in 2-D and 3-D (default: small)"
+    )
+    experiment.add_argument("--seeds", type=int, default=3, metavar="N", help="at most this many (default: 3)")
+    experiment.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one per core, or 1 on a GPU)")
+    experiment.add_output(None, "the folder for everything (default: runs/bsp-NAME, or runs/bsp-NAME-paper)")
+    experiment.add_device()
     return parser.run(arguments)
 
 
@@ -62,6 +83,8 @@ def _train(options: Namespace) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
+    if options.rollout is not None:
+        return _evaluate_rollout(options)
     from tabulate import tabulate
 
     from fno.evaluation import forecast_errors
@@ -82,7 +105,36 @@ def _evaluate(options: Namespace) -> None:
     )
 
 
+def _evaluate_rollout(options: Namespace) -> None:
+    from tabulate import tabulate
+
+    from fno.long_evaluation import LABELS, evaluate_rollout, summary
+    from torch_cfd import cluster
+
+    device = cluster.start(options.device)
+    curves = evaluate_rollout(
+        options.model, options.data, options.out, options.rollout, options.samples, device, options.overwrite
+    )
+    print(f"Rollouts of {options.rollout} frames from {len(curves['bounded'])} unseen trajectories")
+    print(tabulate([(LABELS[name], value) for name, value in summary(curves).items()], floatfmt=".4g"))
+    print(f"The numbers and figures are in {options.out}.")
+
+
+def _experiment(options: Namespace) -> None:
+    if options.seeds < 1 or (options.jobs is not None and options.jobs < 1):
+        raise InputError("--seeds and --jobs must be at least 1")
+    from fno.experiments.runner import run_experiment
+    from torch_cfd import cluster
+
+    folder = options.out or RUNS / (f"bsp-{options.name}" + "-paper" * (options.scale == "paper"))
+    device = cluster.start(options.device)
+    print(run_experiment(options.name, options.scale, folder, options.seeds, options.jobs, device, options.overwrite))
+    print(f"The report and figures are in {folder}.")
+
+
 def _predict(options: Namespace) -> None:
+    if options.rollout is not None and options.out_steps is not None:
+        raise InputError("a --rollout keeps the data's spacing, so it takes no --out-steps")
     from fno.evaluation import predict
     from torch_cfd import cluster
 
@@ -94,6 +146,7 @@ def _predict(options: Namespace) -> None:
         options.samples,
         cluster.start(options.device),
         options.overwrite,
+        options.rollout,
     )
 
 
@@ -103,10 +156,7 @@ def _export(options: Namespace) -> None:
     from torch_cfd.files import require_writable
 
     require_writable(options.out, options.overwrite, options.model / MODEL_FILE)
-    export(
-        load(options.model),
-        tuple(options.resolution * (2 if len(options.resolution) == 1 else 1)),
-        options.out,
-        options.out_steps,
-    )
+    model = load(options.model)
+    shape = tuple(options.resolution or model.config.shape)
+    export(model, shape * model.config.ndim if len(shape) == 1 else shape, options.out, options.out_steps)
     print(f"Wrote {options.out}.")

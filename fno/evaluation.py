@@ -11,15 +11,14 @@ from torch import Tensor
 
 from fno import model_files
 from fno.models import Forecaster
-from fno.windows import first_windows, unseen
+from fno.rollouts import require_frames, rollout_blocks
+from fno.windows import batch_size, first_windows, unseen
 from torch_cfd import cluster
 from torch_cfd.diagnostics import relative_error
-from torch_cfd.errors import InputError
+from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.files import require_distinct
 from torch_cfd.memory import require_memory
 from torch_cfd.storage import Blueprint, Dataset, Piece, fill
-
-BATCH_POINTS = 2**15
 
 
 @torch.no_grad()
@@ -32,7 +31,7 @@ def forecast_errors(model: Forecaster, data: Dataset, rows: Sequence[int]) -> di
         raise InputError(
             f"the model maps {config.in_steps} frames to {config.out_steps}, and {data.path} has only {len(data.times)}"
         )
-    size = _batch_size(data)
+    size = batch_size(data)
     for first in range(0, len(rows), size):
         history, future = (
             part.to(device)
@@ -52,8 +51,14 @@ def predict(
     samples: int | None = None,
     device: torch.device | str = "cpu",
     overwrite: bool = False,
+    rollout: int | None = None,
 ) -> None:
-    """Write the model's forecasts from the first frames of the trajectories that it has not seen."""
+    """Write the model's forecasts from the first frames of the trajectories that it has not seen.
+
+    They span its horizon in `out_steps` frames, or are a `rollout` of that many frames at the data's spacing.
+    """
+    if rollout is not None:
+        require_frames(rollout)
     require_distinct(out, data_path, model_folder / model_files.MODEL_FILE)
     model = model_files.load(model_folder, device)
     with Dataset(data_path) as data:
@@ -63,17 +68,28 @@ def predict(
             "model": model_files.fingerprint(model_folder),
             "data": data.fingerprint,
             "out_steps": out_steps,
+            "rollout": rollout,
             "samples": len(rows),
         }
-        blueprint = forecast_blueprint(data, rows, job, model.config.in_steps - 1, model.offsets(out_steps), data.dtype)
+        offsets = model.config.spacing * np.arange(1, rollout + 1) if rollout else model.offsets(out_steps)
+        held = model.config.out_steps if rollout else len(offsets)
+        require_memory(64 * held * data.channels * math.prod(data.shape), f"a forecast of {held} frames")
+        blueprint = forecast_blueprint(data, rows, job, model.config.in_steps - 1, offsets, data.dtype)
 
+        @torch.no_grad()
         def compute(members: list[int]) -> Iterator[Piece]:
             history, _ = first_windows(data, [rows[member] for member in members], model.config.in_steps)
-            with torch.no_grad():
-                future = model(history.to(device), out_steps)
-            yield Piece(members, 0, {"initial": history[:, -1].numpy(), **blueprint.split(future)})
+            arrays, history, done = {"initial": history[:, -1].numpy()}, history.to(device), 0
+            for future in rollout_blocks(model, history, rollout) if rollout else [model(history, out_steps)]:
+                if not future.isfinite().all():
+                    raise ReportedError(
+                        f"the forecast is not finite by frame {done + future.shape[1]}. Ask for fewer frames, and "
+                        "pass --overwrite."
+                    )
+                yield Piece(members, done, arrays | blueprint.split(future))
+                arrays, done = {}, done + future.shape[1]
 
-        if fill(out, blueprint, compute, _batch_size(data), "predict", overwrite):
+        if fill(out, blueprint, compute, batch_size(data), "predict", overwrite):
             cluster.say(f"Wrote {len(rows)} forecasts to {out}.")
 
 
@@ -81,13 +97,8 @@ def forecast_blueprint(
     data: Dataset, rows: Sequence[int], job: dict[str, Any], last_input: int, offsets: np.ndarray, dtype: str
 ) -> Blueprint:
     """A dataset of future frames, with `initial`, the last input frame, and its time."""
-    require_memory(64 * len(offsets) * data.channels * math.prod(data.shape), f"a forecast of {len(offsets)} frames")
     start = float(data.times[last_input])
     blueprint = data.blueprint(job, rows, (start + offsets).tolist(), dtype)
     blueprint.attributes["initial_time"] = start
     blueprint.add("initial", ("sample", *blueprint.stacked_dims))
     return blueprint
-
-
-def _batch_size(data: Dataset) -> int:
-    return max(1, min(8, BATCH_POINTS // math.prod(data.shape)))

@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fno.models import Forecaster
+from fno.models import Forecaster, NeuralODE
+from torch_cfd.errors import InputError
 from torch_cfd.files import replacing
 
 
@@ -23,6 +24,8 @@ def export(
     model: Forecaster, shape: tuple[int, ...], path: Path | str | None = None, out_steps: int | None = None
 ) -> torch.export.ExportedProgram:
     """A program for histories of any batch size on the grid `shape`, also saved to `path` if there is one."""
+    if isinstance(model, NeuralODE):
+        raise InputError("torch.export cannot trace a neural ODE, whose integrator branches on its times")
     config, parameter = model.config, next(model.parameters())
     example = parameter.new_zeros((2, config.in_steps, config.channels, *shape)).squeeze(2)
     program = torch.export.export(

@@ -1,6 +1,6 @@
 """Losses on periodic fields (batch, channel, *space)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 from torch_cfd.shells import Shells
 
-SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
+RELATIVE_EPS = 1e-8
+"""What relative losses add to a power by default, as a share of the fields' own."""
 
 
 class SobolevLoss(nn.Module):
@@ -38,6 +39,51 @@ class SobolevLoss(nn.Module):
         return torch.where(square > 0, square, 1.0).sqrt() * (square > 0)  # the root has no gradient at 0
 
 
+class FourierLoss(nn.Module):
+    """The mean over batch and channel of Σ w(m) |ê(m)|², for the error e and w = (1 + |m|²)^order.
+
+    With the defaults this is the mean squared error. The FFT loss drops the modes below `cutoff` times the
+    highest, and the Sobolev loss has order 1. A `relative` loss divides each mode by the target's own power
+    there, and is a weighted mean over the modes.
+    """
+
+    def __init__(self, order: float = 0, cutoff: float = 0.0, relative: bool = False) -> None:
+        super().__init__()
+        self.order, self.cutoff, self.relative = order, cutoff, relative
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        require_pair(prediction, target)
+        grid = Grid(target.shape[2:])
+        power, modes = grid.power(prediction - target)
+        squared = torch.as_tensor(sum(m**2 for m in modes))
+        weight = (1 + squared) ** self.order * (squared >= (self.cutoff * min(grid.max_modes)) ** 2 - 1e-9)
+        if self.relative:
+            true = grid.power(target)[0]
+            total = (true + power.detach()).sum(grid.axes, keepdim=True)
+            power, weight = power / (true + RELATIVE_EPS * torch.where(total > 0, total, 1.0)), weight / weight.sum()
+        return (power * weight.to(power)).sum(grid.axes).mean()
+
+
+class MMDLoss(nn.Module):
+    """The squared maximum mean discrepancy between the two batches, with the kernel Σ_a a²/(a² + d²).
+
+    d is the RMS difference between two fields, and the default widths a suit fields of unit size.
+    """
+
+    def __init__(self, widths: Sequence[float] = (0.2, 0.5, 0.9, 1.3)) -> None:
+        super().__init__()
+        self.widths = tuple(widths)
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        require_pair(prediction, target)
+        fields = torch.cat([prediction, target]).flatten(1).double()
+        products = fields @ fields.T / fields.shape[1]
+        squared = products.diagonal()[:, None] + products.diagonal() - 2 * products
+        kernel = torch.stack([a**2 / (a**2 + squared) for a in self.widths]).sum(0)
+        signs = fields.new_tensor([1, -1]).repeat_interleave(len(target)) / len(target)
+        return (signs @ kernel @ signs).to(prediction.dtype)
+
+
 class BinnedSpectralPowerLoss(nn.Module):
     """The batch's mean of (1/N) Σ_channel Σ_shell (1 − (E_prediction + ε)/(E_target + ε))², over N shells.
 
@@ -51,8 +97,6 @@ class BinnedSpectralPowerLoss(nn.Module):
         logarithmic: Space those shells evenly in log |k|.
         weights: λ as a function of the shells' wavenumbers, such as `torch.square`. By default 1.
     """
-
-    RELATIVE_EPS = 1e-8
 
     def __init__(
         self,
@@ -69,7 +113,7 @@ class BinnedSpectralPowerLoss(nn.Module):
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_pair(prediction, target)
         grid, dtype = Grid(target.shape[2:]), torch.promote_types(prediction.dtype, torch.float32)
-        shells, counts = _shells(grid, self.shells, self.logarithmic)
+        shells, counts = mode_shells(grid, self.shells, self.logarithmic)
         filled = counts > 0
         scale = (1.0 if self.weights is None else self.weights(shells.centres[filled])) / (2 * counts[filled])
         powers = [grid.power(fields.to(dtype))[0] for fields in (prediction, target)]
@@ -77,12 +121,12 @@ class BinnedSpectralPowerLoss(nn.Module):
         eps: Tensor | float | None = self.eps
         if eps is None:
             total = (powers[0].sum(grid.axes) + powers[1].sum(grid.axes)).double()[..., None]
-            eps = self.RELATIVE_EPS * torch.where(total > 0, total, 1.0) * (scale * counts[filled]).min().item()
+            eps = RELATIVE_EPS * torch.where(total > 0, total, 1.0) * (scale * counts[filled]).min().item()
         return (1 - (predicted + eps) / (true + eps)).square().mean(-1).sum(1).mean().to(dtype)
 
 
 @lru_cache(8)
-def _shells(grid: Grid, count: int | None, logarithmic: bool) -> tuple[Shells, Tensor]:
+def mode_shells(grid: Grid, count: int | None = None, logarithmic: bool = False) -> tuple[Shells, Tensor]:
     """The shells, and the number of modes in each."""
     with torch.inference_mode(False):
         impulse = torch.zeros(grid.shape, dtype=torch.float64)

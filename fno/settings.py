@@ -1,33 +1,47 @@
 """What describes a model and its training. It loads no torch."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from torch_cfd.settings import Settings
+
+FOURIER_MODELS = ("st-fno", "fno3d")
+SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
+LEADING_LOSSES = ("mse", *SOBOLEV_ORDERS, "sobolev", "relative-fft", "relative-sobolev")
+ADDED_LOSSES = ("bsp", "fft", "mmd")
+"""Each is blind to part of the error, so none stands alone."""
 
 
 class Architecture(Settings):
     """The sizes of a network."""
 
-    model: Literal["st-fno", "fno3d"] = "st-fno"
-    """The network. fno3d is the baseline, with a fixed number of frames."""
+    model: Literal["st-fno", "fno3d", "dcnn", "unet", "lstm", "node", "mp-node"] = "st-fno"
+    """The network. st-fno and fno3d are 2-D; the default is lstm for 1-D data and unet for 3-D."""
     in_steps: PositiveInt = 10
     """Input frames."""
     out_steps: PositiveInt = 40
-    """Output frames in training, which set the horizon."""
+    """Output frames of one call in training, which set the horizon."""
     width: PositiveInt = 20
-    """Channels of the latent field."""
+    """Channels of the latent field, or the LSTM's hidden units."""
+    layers: PositiveInt = 4
+    """Spectral convolutions, dilated blocks, UNet levels or LSTM layers."""
     modes: PositiveInt = 12
     """Each spectral convolution keeps the modes from -N to N in space."""
     time_modes: PositiveInt = 5
-    """Frequencies kept in time."""
-    layers: PositiveInt = 4
-    """Space-time spectral convolutions, the lifting one included."""
+    """Frequencies that it keeps in time."""
     latent_steps: PositiveInt = 10
-    """Time steps of the latent field."""
+    """Time steps of ST-FNO's latent field."""
     latent_grid: PositiveInt | None = None
-    """Points per axis of the latent field, whatever the data's grid. By default about 8/3 of --modes."""
+    """Points per axis of an FNO's latent field, whatever the data's grid. By default about 8/3 of --modes."""
 
     @property
     def latent_shape(self) -> tuple[int, int]:
@@ -47,9 +61,12 @@ class ModelConfig(Architecture):
     channels: PositiveInt = 1
     spacing: PositiveFloat = 1.0
     """The time between input frames."""
-    length: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
+    length: tuple[PositiveFloat, ...] = (1.0, 1.0)
+    shape: tuple[PositiveInt, ...] = (64, 64)
+    """The training grid. Only the Fourier models run on others."""
+    periodic: bool = True
     divergence_free: bool = False
-    """Whether the first two channels are a velocity."""
+    """Whether an ST-FNO's first two channels are a velocity."""
     encoding_channels: NonNegativeInt = 0
     """Fixed fields that tell the network where it is, such as the forcing."""
 
@@ -57,22 +74,52 @@ class ModelConfig(Architecture):
     def horizon(self) -> float:
         return self.out_steps * self.spacing
 
+    @property
+    def ndim(self) -> int:
+        return len(self.length)
+
 
 class Training(Architecture):
     """Everything that determines a trained model, besides the data."""
 
     epochs: PositiveInt = 10
-    """Passes over the training trajectories, with one random window from each."""
+    """Passes over the training trajectories."""
+    windows: PositiveInt | None = None
+    """Random windows from each trajectory in an epoch. By default 1 for the FNOs; the others fill 256 batches."""
     batch_size: PositiveInt = 4
     """Windows per step, over all processes together."""
     learning_rate: PositiveFloat = 1e-2
     """The peak of the one-cycle schedule."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decoupled decay."""
-    loss: Literal["l2", "h1", "h2", "h-1"] = "h1"
-    """The Sobolev norm of the relative error."""
+    clip: PositiveFloat | None = None
+    """The largest norm of the gradient."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of the network's products in training. bfloat16 is faster only on hardware that has it."""
+    loss: str = "h1"
+    """One of mse, l2, h1, h2, h-1, sobolev, relative-fft and relative-sobolev, plus any of those or of bsp, fft and
+    mmd, as in mse+bsp.
+    """
+    mu: NonNegativeFloat = 1.0
+    """The weight of the loss's terms after the first."""
+    bsp_eps: NonNegativeFloat | None = None
+    """BSP's epsilon, in the data's units. By default it scales with the fields' power."""
+    bsp_power: float = 0.0
+    """BSP weights its shells by this power of k."""
+    bsp_log_shells: PositiveInt | None = None
+    """Give BSP this many logarithmic shells. By default it has one for each integer wavenumber."""
+    rollout: PositiveInt = 1
+    """Calls of the model on its own output. Their number grows from 1 to this during training."""
+    discount: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The error of call t is scaled by discount^(t - 1) in the loss's first term."""
+    pushforward: bool = True
+    """Cut the gradient between calls."""
+    penalty: PositiveFloat | None = None
+    """Train by multi-step penalty: restart the rollout every two calls, with a penalty on the jump that grows to
+    this.
+    """
     augment: bool = True
-    """Show each window under a random symmetry of its equation."""
+    """Show each 2-D window under a random symmetry of its equation."""
     validation: NonNegativeInt | None = None
     """Trajectories for the validation error. By default a tenth of those not held out."""
     held_out: NonNegativeInt | None = None
@@ -80,10 +127,35 @@ class Training(Architecture):
     seed: NonNegativeInt = 0
     """For the initial weights and the windows."""
 
+    @property
+    def window_frames(self) -> int:
+        return self.in_steps + self.rollout * self.out_steps
 
-RECIPES: dict[str, dict[str, Any]] = {
+    @field_validator("loss")
+    @classmethod
+    def _names_known_terms(cls, loss: str) -> str:
+        terms = [term.strip() for term in loss.lower().split("+")]
+        if unknown := [term for term in terms if term not in LEADING_LOSSES + ADDED_LOSSES]:
+            raise ValueError(f"unknown term {unknown[0]!r}; choose from {', '.join(LEADING_LOSSES + ADDED_LOSSES)}")
+        if terms[0] in ADDED_LOSSES:
+            raise ValueError(f"{terms[0]} is blind to part of the error, so it follows another term: mse+{terms[0]}")
+        return "+".join(terms)
+
+
+PRESET_RECIPES: dict[str, dict[str, Any]] = {
+    "forced-turbulence": {"width": 32, "layers": 8, "modes": 7},
     "decaying-turbulence": {"out_steps": 10, "width": 10, "modes": 31, "latent_grid": 64, "epochs": 15},
     "kolmogorov": {"out_steps": 2},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0},
 }
-"""Where a preset's datasets change the defaults."""
+"""Where a preset's datasets change the Fourier models' defaults."""
+
+_STEPWISE = {"in_steps": 1, "out_steps": 1, "loss": "mse", "learning_rate": 2e-3, "clip": 1.0}
+MODEL_RECIPES: dict[str, dict[str, Any]] = {
+    "dcnn": _STEPWISE | {"width": 32, "layers": 2},
+    "unet": _STEPWISE | {"width": 16, "layers": 3},
+    "lstm": _STEPWISE | {"width": 128, "layers": 2, "in_steps": 4, "batch_size": 64},
+    "node": _STEPWISE | {"width": 32, "layers": 1},
+    "mp-node": _STEPWISE | {"width": 32, "layers": 1, "rollout": 4, "pushforward": False, "penalty": 10.0},
+}
+"""The other models' defaults."""

@@ -3,7 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,7 +51,8 @@ class Symmetries:
                 if len(matches := (overlap >= (1 - 1e-10) * source.square().sum()).nonzero()):
                     self.shifts[reflection] = matches
 
-    def apply(self, fields: Tensor, random: np.random.Generator) -> Tensor:
-        """A random one of them, on fields (..., channel, nx, ny)."""
-        reflection, shifts = list(self.shifts.items())[random.integers(len(self.shifts))]
-        return reflection(fields, self.velocity).roll(shifts[random.integers(len(shifts))].tolist(), (-2, -1))
+    def apply(self, fields: Tensor, pick: float) -> Tensor:
+        """The one that `pick`, in [0, 1), selects, on fields (..., channel, nx, ny)."""
+        index, rest = divmod(pick * len(self.shifts), 1)
+        reflection, shifts = list(self.shifts.items())[int(index)]
+        return reflection(fields, self.velocity).roll(shifts[int(rest * len(shifts))].tolist(), (-2, -1))

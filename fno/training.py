@@ -1,7 +1,6 @@
 """The training loop."""
 
 import json
-import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,17 +13,16 @@ from torch import Tensor, nn
 from fno import model_files
 from fno.checkpoint import Progress, restore, save_checkpoint, stored_job
 from fno.evaluation import forecast_errors
-from fno.losses import SOBOLEV_ORDERS, SobolevLoss
 from fno.model_files import CHECKPOINT_FILE, MODEL_FILE
-from fno.models import Forecaster, build
-from fno.settings import RECIPES, Architecture, ModelConfig, Training
+from fno.models import Forecaster
+from fno.objective import Objective
+from fno.recipes import model_for, settings_for
+from fno.settings import Training
 from fno.tensor_files import read_tensors
 from fno.windows import Split, TrainingWindows, split
 from torch_cfd import cluster
 from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.files import changed_settings, exclusive
-from torch_cfd.grid import Grid
-from torch_cfd.memory import require_memory
 from torch_cfd.storage import Dataset
 from torch_cfd.storage.writer import progress as progress_bar
 
@@ -83,56 +81,13 @@ def train(
         cluster.say(f"Wrote {out}.")
 
 
-def settings_for(data: Dataset, settings: dict[str, Any]) -> Training:
-    """The given settings, over the defaults of the dataset's preset, with a window that fits its trajectories."""
-    if len(data.shape) != 2:
-        raise InputError(f"the models take 2-D fields, and {data.path} is {len(data.shape)}-D")
-    training, frames = Training(**RECIPES.get(data.attributes.get("preset", ""), {}) | settings), len(data.times)
-    if "in_steps" not in settings:
-        room = frames - training.out_steps if "out_steps" in settings else frames // 2
-        training = training.but(in_steps=max(1, min(training.in_steps, room)))
-    if "out_steps" not in settings:
-        training = training.but(out_steps=max(1, min(training.out_steps, frames - training.in_steps)))
-    if training.in_steps + training.out_steps > frames:
-        raise InputError(
-            f"{training.in_steps} frames in and {training.out_steps} out do not fit the {frames} of {data.path}"
-        )
-    return training
-
-
-def model_for(data: Dataset, training: Training) -> Forecaster:
-    """A new model. Its positional encoding is the forcing, or waves across the box where no equation is known."""
-    encoding = data.source
-    if data.physics is None:
-        angles = torch.broadcast_tensors(*Grid(data.shape).coordinates())
-        encoding = torch.stack([wave(angle) for angle in angles for wave in (torch.cos, torch.sin)])
-    encoding = None if encoding is None else encoding.reshape(-1, *data.shape)
-    config = ModelConfig(
-        **dict(Architecture.part_of(training)),
-        channels=data.channels,
-        spacing=data.spacing,
-        length=(data.length[0], data.length[1]),
-        divergence_free=data.physics is not None and "velocity" in data.fields,
-        encoding_channels=0 if encoding is None else len(encoding),
-    )
-    weights = 4 * config.layers * config.modes**2 * 2 * config.time_modes * config.width**2
-    activations = (
-        training.batch_size * config.layers * math.prod(config.latent_shape) * config.latent_steps * config.width
-    )
-    require_memory(4 * (5 * weights + 6 * activations), "training a model of this size")
-    return build(config, training.seed, encoding)
-
-
 class _Run:
     def __init__(self, data: Dataset, parts: Split, settings: Training, device: torch.device) -> None:
         self.data, self.parts, self.settings, self.device = data, parts, settings, device
         self.windows = TrainingWindows(data, parts.training, settings)
         self.model = model_for(data, settings)
-        self.model.calibrate(
-            self.windows.read(step, self.windows.batch_rows(step)) for step in range(self.windows.steps_per_epoch)
-        )
-        self.model.to(device)
-        self.loss = SobolevLoss(SOBOLEV_ORDERS[settings.loss])
+        self.model.calibrate(self.windows)
+        self.objective = Objective(self.model, settings, self.windows).to(device)
         self.optimizer = new_optimizer(self.model, settings)
 
     def loop(
@@ -143,11 +98,11 @@ class _Run:
         after_epoch: Callable[[int, Forecaster], None] | None,
     ) -> None:
         per_epoch = self.windows.steps_per_epoch
-        network = nn.parallel.DistributedDataParallel(self.model) if cluster.size() > 1 else self.model
+        objective = nn.parallel.DistributedDataParallel(self.objective) if cluster.size() > 1 else self.objective
         saved_at = clock = time.monotonic()
         with progress_bar("train", per_epoch * self.settings.epochs, progress.step, "step") as bar:
             while progress.step < per_epoch * last_epoch:
-                progress.epoch_loss += self._step(network, progress.step)
+                progress.epoch_loss += self._step(objective, progress.step)
                 progress.step += 1
                 bar.update()
                 ended = progress.step % per_epoch == 0
@@ -159,32 +114,29 @@ class _Run:
                         if after_epoch:
                             after_epoch(len(progress.history), self.model)
                 progress.seconds += -clock + (clock := time.monotonic())
-                if (
-                    ended or clock - saved_at > CHECKPOINT_SECONDS
-                ) and progress.step < per_epoch * self.settings.epochs:
+                due = ended or clock - saved_at > CHECKPOINT_SECONDS
+                if due and progress.step < per_epoch * self.settings.epochs:
                     checkpoint()
                     saved_at = clock
 
-    def _step(self, network: nn.Module, step: int) -> float:
+    def _step(self, objective: nn.Module, step: int) -> float:
         """One update. Returns the loss summed over the whole batch."""
-        rows = self.windows.batch_rows(step)
-        mine = rows[cluster.rank() :: cluster.size()]
-        history, future = (part.to(self.device) for part in self.windows.read(step, mine or rows[:1]))
-        rate = _one_cycle((step + 0.5) / (self.windows.steps_per_epoch * self.settings.epochs))
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.settings.learning_rate * rate
+        batch = self.windows.batch(step)
+        mine = batch[cluster.rank() :: cluster.size()]
+        history, future = (part.to(self.device) for part in self.windows.read(mine or batch[:1]))
+        position = (step + 0.5) / (self.windows.steps_per_epoch * self.settings.epochs)
+        total = objective(history, future, position) * len(mine)
         # DistributedDataParallel averages over processes, whose shares of a batch may differ.
-        total = update(
-            network, self.optimizer, self.loss, history, future, len(mine) * cluster.size() / len(rows)
-        ) * len(mine)
+        update(self.optimizer, total * (cluster.size() / len(batch)), _one_cycle(position), self.settings.clip)
+        total = total.detach()
         if cluster.size() > 1:
             torch.distributed.all_reduce(total)
         if not total.isfinite():
             raise ReportedError(f"the loss is not finite at step {step}. Lower --learning-rate, and pass --overwrite.")
-        return total.item()
+        return float(total)
 
     def _epoch_record(self, progress: Progress) -> dict[str, float]:
-        record = {"epoch": len(progress.history) + 1, "loss": progress.epoch_loss / len(self.parts.training)}
+        record = {"epoch": len(progress.history) + 1, "loss": progress.epoch_loss / len(self.windows.rows)}
         if self.parts.validation and cluster.is_leader():
             record["validation_error"] = (
                 forecast_errors(self.model, self.data, self.parts.validation)["error"].mean().item()
@@ -198,20 +150,17 @@ def new_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer
     )
 
 
-def update(
-    network: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    loss: nn.Module,
-    history: Tensor,
-    future: Tensor,
-    weight: float = 1.0,
-) -> Tensor:
-    """One step of the optimiser on `weight` × the loss, which is returned unweighted."""
+def update(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float = 1.0, clip: float | None = None) -> None:
+    """One step down `loss`, at `rate` times the peak learning rate."""
     optimizer.zero_grad()
-    value: Tensor = loss(network(history).flatten(1, 2), future.flatten(1, 2))
-    (weight * value).backward()
+    loss.backward()
+    (group,) = optimizer.param_groups
+    if clip is not None:
+        # A relative loss can have gradients whose squares overflow float32.
+        norms = torch.stack([torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in group["params"]])
+        nn.utils.clip_grads_with_norm_(group["params"], clip, norms.norm())
+    group["lr"] = rate * optimizer.defaults["lr"]
     optimizer.step()
-    return value.detach()
 
 
 def _one_cycle(position: float) -> float:

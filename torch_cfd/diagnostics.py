@@ -9,7 +9,7 @@ from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 from torch_cfd.integrator import quadratic_tendency
-from torch_cfd.operators import vector_spectrum, wavevector
+from torch_cfd.operators import gradient
 from torch_cfd.shells import Shells
 
 QUANTITIES = ("energy", "enstrophy")
@@ -81,15 +81,9 @@ def pdf(values: Tensor, points: Tensor, dims: int = 2) -> Tensor:
 
 
 def qr_invariants(grid: Grid, velocity: Tensor, scale: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Q = −tr(A²)/2 and R = −tr(A³)/3 of A = ∇u at each point, after a Gaussian filter of width `scale`.
-
-    The filter is exp(−|k|² scale²/24), which has the variance of a box of that width.
-    """
-    grid = grid.complete
-    modes = vector_spectrum(grid, velocity).unsqueeze(-grid.ndim - 1)
-    derivative = 1j * wavevector(grid) * torch.exp(-grid.wavenumber_squared() * scale**2 / 24)
-    gradient = grid.to_physical(derivative.to(modes) * modes).movedim((-grid.ndim - 2, -grid.ndim - 1), (-2, -1))
-    return -(gradient * gradient.mT).sum((-2, -1)) / 2, -(gradient @ gradient * gradient.mT).sum((-2, -1)) / 3
+    """Q = −tr(A²)/2 and R = −tr(A³)/3 of A = ∇u at each point, after a Gaussian filter of width `scale`."""
+    a = gradient(grid, velocity, scale)
+    return -(a * a.mT).sum((-2, -1)) / 2, -(a @ a * a.mT).sum((-2, -1)) / 3
 
 
 def _weight(equation: Equation, squared: Tensor, quantity: str) -> Tensor:

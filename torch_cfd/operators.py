@@ -19,6 +19,17 @@ def vorticity(grid: Grid, velocity: Tensor) -> Tensor:
     return grid.to_physical(curl_spectrum(grid, vector_spectrum(grid, velocity)))
 
 
+def gradient(grid: Grid, velocity: Tensor, scale: float = 0.0) -> Tensor:
+    """∂uᵢ/∂xⱼ as (..., *space, i, j), after a Gaussian filter of width `scale`.
+
+    The filter is exp(−|k|² scale²/24), which has the variance of a box of that width.
+    """
+    grid = grid.complete
+    modes = vector_spectrum(grid, velocity).unsqueeze(-grid.ndim - 1)
+    derivative = 1j * wavevector(grid) * torch.exp(-grid.wavenumber_squared() * scale**2 / 24)
+    return grid.to_physical(derivative.to(modes) * modes).movedim((-grid.ndim - 2, -grid.ndim - 1), (-2, -1))
+
+
 def pressure(grid: Grid, velocity: Tensor) -> Tensor:
     """The kinematic pressure without a mean, −Δp = ∂i∂j(uᵢuⱼ), of a flow with no compressive force."""
     grid = grid.complete

@@ -5,11 +5,14 @@ from torch import Tensor
 
 
 class Shells:
-    """Sorts modes of the given `magnitude` into the shells edges[i] ≤ |k| < edges[i + 1], and ignores the rest."""
+    """Sorts modes of the given `magnitude` into the shells edges[i] ≤ |k| < edges[i + 1], and ignores the rest.
+
+    `index` holds each mode's shell, counted from 1.
+    """
 
     def __init__(self, magnitude: Tensor, edges: Tensor) -> None:
         self.centres, self._dims = (edges[1:] + edges[:-1]) / 2, magnitude.ndim
-        self._index = torch.bucketize(magnitude.flatten(), edges, right=True)
+        self.index = torch.bucketize(magnitude.flatten(), edges, right=True)
 
     @classmethod
     def uniform(cls, magnitude: Tensor, width: float) -> "Shells":
@@ -21,4 +24,4 @@ class Shells:
         """(..., *modes) → (..., shell)."""
         values = values.flatten(-self._dims)
         totals = values.new_zeros((*values.shape[:-1], len(self.centres) + 2))
-        return totals.scatter_add(-1, self._index.to(values.device).expand_as(values), values)[..., 1:-1]
+        return totals.scatter_add(-1, self.index.to(values.device).expand_as(values), values)[..., 1:-1]

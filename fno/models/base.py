@@ -10,23 +10,25 @@ from fno.settings import ModelConfig
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 
+CALIBRATION_BATCHES = 32
+
 
 class Forecaster(nn.Module):
-    """Maps a history (batch, t_in, [channel,] nx, ny) to `out_steps` frames that span the trained horizon.
+    """Maps a history (batch, t_in, [channel,] *space) to `out_steps` frames that span the trained horizon.
 
     `provenance` records how a model was trained, and is saved with it.
     """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, self.latent_grid = config, Grid(config.latent_shape, config.length)
+        self.config = config
         self.provenance: dict[str, Any] = {}
 
     def forward(self, history: Tensor, out_steps: int | None = None) -> Tensor:
         """Frame j = 1…`out_steps` lies j/`out_steps` of the horizon after the last input frame."""
         frames = self.with_channels(history)
         future = self.forecast(frames, self.grid_of(frames), self.checked_steps(out_steps))
-        return future.squeeze(2) if history.ndim == 4 else future
+        return future.squeeze(2) if history.ndim < frames.ndim else future
 
     def forecast(self, history: Tensor, grid: Grid, out_steps: int) -> Tensor:
         """`forward` on checked arguments, with a channel axis."""
@@ -41,15 +43,15 @@ class Forecaster(nn.Module):
         return np.arange(1, steps + 1) * self.config.horizon / steps
 
     def grid_of(self, history: Tensor) -> Grid:
-        grid = Grid([int(n) for n in history.shape[-2:]], self.config.length)
+        grid = Grid([int(n) for n in history.shape[-self.config.ndim :]], self.config.length)
         grid.require_field(history, "the history")
         return grid
 
     def with_channels(self, history: Tensor) -> Tensor:
-        channels = self.config.channels
-        frames = history.unsqueeze(2) if history.ndim == 4 else history
-        if frames.ndim != 5 or frames.shape[2] != channels or 0 in frames.shape[1:]:
-            expected = f"(batch, time, {f'{channels}, ' * (channels > 1)}nx, ny)"
+        channels, ndim = self.config.channels, self.config.ndim
+        frames = history.unsqueeze(2) if history.ndim == 2 + ndim else history
+        if frames.ndim != 3 + ndim or frames.shape[2] != channels or 0 in frames.shape[1:]:
+            expected = f"(batch, time, {f'{channels}, ' * (channels > 1)}{', '.join(('nx', 'ny', 'nz')[:ndim])})"
             raise InputError(f"the history has shape {tuple(history.shape)}, and this model takes {expected}")
         return frames
 

@@ -23,6 +23,7 @@ class FNO3d(Forecaster):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
+        self.latent_grid = Grid(config.latent_shape, config.length)
         shape = (*config.latent_shape, config.out_steps)
         window = (config.in_steps + config.out_steps, config.channels, *config.latent_shape)
         self.register_buffer("mean", torch.zeros(window))
@@ -37,7 +38,7 @@ class FNO3d(Forecaster):
     def calibrate(self, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
         count, moments = 0, torch.zeros((2, *self.mean.shape), dtype=torch.float64)
         for history, future in windows:
-            frames = self.latent_grid.resample(self.with_channels(torch.cat([history, future], 1))).double()
+            frames = self.latent_grid.resample(torch.cat([history, future], 1)[:, : len(self.mean)]).double()
             count, moments = count + len(frames), moments + torch.stack([frames, frames.square()]).sum(1)
         mean, square = moments / count
         self.mean.copy_(mean)
@@ -47,9 +48,8 @@ class FNO3d(Forecaster):
         config, split = self.config, self.config.in_steps
         if history.shape[1] < split or out_steps != config.out_steps:
             raise InputError(f"this FNO3d maps exactly {split} frames to {config.out_steps}")
-        frames = (self.latent_grid.resample(history[:, -split:]).to(self.mean) - self.mean[:split]) / self.deviation[
-            :split
-        ]
+        frames = self.latent_grid.resample(history[:, -split:]).to(self.mean)
+        frames = (frames - self.mean[:split]) / self.deviation[:split]
         axes = [torch.linspace(0, 1, n).to(frames) for n in (*config.latent_shape, out_steps)]
         position = self.lift_position(torch.stack(torch.meshgrid(axes, indexing="ij"), -1))
         latent = (

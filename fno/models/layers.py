@@ -37,7 +37,7 @@ class SpectralConvolution(nn.Module):
         for name, matrix in matrices.items():
             self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
         count = (modes + 1) * (2 * modes + 1) * (2 * frequency + 1)
-        self.real, self.imag = (nn.Parameter(torch.randn(count, width, width) * 0.5 / width**0.5) for _ in range(2))
+        self.real, self.imag = (nn.Parameter(torch.randn(count, width, width) * 0.05 / width**0.5) for _ in range(2))
 
     def forward(self, latent: Tensor) -> Tensor:
         nx, _, _, batch, width = latent.shape
@@ -51,17 +51,17 @@ class SpectralConvolution(nn.Module):
 
 
 class FourierLayer(nn.Module):
-    """v ← GELU(MLP(Kv) + Av). K mixes channels, so it is also the MLP's first matrix."""
+    """v ← v + B GELU(Kv + Av)/2, with K a spectral convolution, and A and B pointwise."""
 
     def __init__(self, width: int, shape: tuple[int, int, int], modes: int, time_modes: int) -> None:
         super().__init__()
         self.convolution = SpectralConvolution(width, shape, modes, time_modes)
-        self.mix, self.skip = nn.Linear(width, width, bias=False), nn.Linear(width, width)
+        self.skip, self.mix = nn.Linear(width, width), nn.Linear(width, width, bias=False)
 
     def forward(self, latent: Tensor) -> Tensor:
-        hidden = gelu(self.convolution(latent)).flatten(0, -2)
-        total = self.skip(latent.flatten(0, -2))
-        return gelu(total.addmm_(hidden, self.mix.weight.T.to(total.dtype))).view(latent.shape)
+        points = latent.flatten(0, -2)
+        hidden = gelu(self.skip(points).add_(self.convolution(latent).flatten(0, -2)))
+        return torch.addmm(points, hidden, self.mix.weight.T, alpha=0.5).view(latent.shape)
 
 
 def _along(matrix: Tensor, array: Tensor, leading: int) -> Tensor:

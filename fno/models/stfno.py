@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.interpolate import make_interp_spline
 from torch import Tensor, nn
 
 from fno.models.base import Forecaster
@@ -15,6 +14,10 @@ from fno.models.output import SpectralOutput
 from fno.settings import ModelConfig
 from torch_cfd.grid import Grid
 from torch_cfd.operators import solenoidal
+
+HIGHEST_DEGREE = 4
+SMALLEST_TERM = 1e-4
+"""A Legendre coefficient below this share of the flow is not scaled up further, as it may be noise."""
 
 
 class Encoded(NamedTuple):
@@ -36,13 +39,13 @@ class STFNO(Forecaster):
 
     def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
         super().__init__(config)
+        self.latent_grid = Grid(config.latent_shape, config.length)
         fixed = torch.zeros(config.encoding_channels, *config.latent_shape)
-        if encoding is not None:
-            fixed = self.latent_grid.resample(encoding).to(fixed)
-            fixed = fixed / _size(fixed[None])[0]
-        self.register_buffer("encoding", fixed)
+        self.register_buffer("encoding", fixed if encoding is None else self.latent_grid.resample(encoding).to(fixed))
+        self.degree = min(HIGHEST_DEGREE, config.in_steps - 1)
+        features = (config.channels + 1) * (self.degree + 1) + config.encoding_channels
         shape = (*config.latent_shape, config.latent_steps)
-        self.lift = nn.Linear(2 * config.channels + config.encoding_channels + 3, config.width)
+        self.lift = nn.Linear(features, config.latent_steps * config.width)
         self.layers = nn.Sequential(
             *(FourierLayer(config.width, shape, config.modes, config.time_modes) for _ in range(config.layers))
         )
@@ -56,7 +59,8 @@ class STFNO(Forecaster):
         """Everything before the last layer."""
         spectra, dtype = grid.to_spectral(history[:, -self.config.in_steps :]), self.lift.weight.dtype
         features, scale = self._features(self.latent_grid.to_physical(spectra).to(dtype))
-        latent = self.project(self.layers(self.lift(features.permute(3, 4, 1, 0, 2).contiguous())))
+        lifted = self.lift(features.permute(2, 3, 0, 1)).unflatten(-1, (-1, self.config.width))
+        latent = self.project(self.layers(lifted.transpose(2, 3).contiguous()))
         return Encoded(self.latent_grid.to_spectral(latent.permute(3, 2, 4, 0, 1).to(dtype)), spectra[:, -1:], scale)
 
     def decode(self, encoded: Encoded, grid: Grid, out_steps: int) -> Tensor:
@@ -76,30 +80,31 @@ class STFNO(Forecaster):
         return twin
 
     def _features(self, history: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalise each sample by its own size, on the latent steps: (batch, step, feature, x, y), and that size."""
-        config = self.config
-        weights = torch.from_numpy(_history_matrix(history.shape[1], config.in_steps, config.latent_steps))
-        frames = (weights.to(history) @ history.flatten(2)).to(history.dtype).unflatten(2, history.shape[2:])
-        scale = _size(frames)
-        change = (frames - frames[:, -1:]) / scale
-        rate = _size(change, floor=1e-4)
-        clock = torch.linspace(-1, 1, config.latent_steps).to(frames).view(1, -1, 1, 1, 1)
-        parts = [frames / scale, change / rate, self.encoding[None, None], clock, scale.log() / 2, rate.log() / 2 + 1]
-        return torch.cat([part.expand(*frames.shape[:2], -1, *frames.shape[3:]) for part in parts], 2), scale
+        """(batch, feature, x, y), and the RMS of each sample, in which they are measured.
+
+        Frames differ little, so the network gets the history's Legendre coefficients in time, each scaled to unit
+        size. They stand for its time derivatives.
+        """
+        weights = torch.from_numpy(_legendre_fit(history.shape[1], self.config.in_steps, self.degree))
+        scale = _size(history[:, -1:])
+        frames = history / scale
+        with torch.autocast(history.device.type, enabled=False):
+            terms = (weights.to(frames) @ (frames - frames[:, -1:]).flatten(2)).unflatten(2, frames.shape[2:])
+        sizes = (terms.square().mean((2, 3, 4), keepdim=True) + SMALLEST_TERM**2).sqrt()
+        centres = 1.2 * torch.arange(1, self.degree + 1).to(sizes).view(-1, 1, 1, 1)
+        parts = [frames[:, -1:], terms / sizes, sizes.log() / 2 + centres, scale.log() / 2, self.encoding[None, None]]
+        shape = (frames.shape[0], -1, *frames.shape[3:])
+        return torch.cat([part.flatten(1, 2).expand(shape) for part in parts], 1), scale
 
 
-def _size(fields: Tensor, floor: float = 0.0) -> Tensor:
+def _size(fields: Tensor) -> Tensor:
     """Each sample's RMS, and 1 for a sample of zeros."""
-    square = fields.square().mean(tuple(range(1, fields.ndim)), keepdim=True) + floor**2
+    square = fields.square().mean(tuple(range(1, fields.ndim)), keepdim=True)
     return torch.where(square > 0, square, 1.0).sqrt()
 
 
 @lru_cache(64)
-def _history_matrix(given: int, trained: int, steps: int) -> np.ndarray:
-    """From the last `given` frames to `steps` times over the trained history. A shorter one continues in a straight
-    line.
-    """
-    if given == 1:
-        return np.ones((steps, 1))
-    times = np.linspace(0, 1 - trained, steps)[::-1]
-    return np.ascontiguousarray(make_interp_spline(np.arange(1 - given, 1), np.eye(given), k=1)(times))
+def _legendre_fit(given: int, trained: int, degree: int) -> np.ndarray:
+    """From the last `given` frames to the coefficients 1…`degree` over the trained history. Fewer frames fit fewer."""
+    times, fitted = np.linspace(-1, 1, trained)[-given:], min(degree, given - 1)
+    return np.pad(np.linalg.pinv(np.polynomial.legendre.legvander(times, fitted))[1:], ((0, degree - fitted), (0, 0)))

@@ -46,8 +46,32 @@ def test_bsp_is_finite_on_empty_shells(sizes):
     assert torch.autograd.grad(value, prediction)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("loss", [fno.SobolevLoss(), fno.BinnedSpectralPowerLoss()])
+@pytest.mark.parametrize(
+    "loss", [fno.SobolevLoss(), fno.BinnedSpectralPowerLoss(), fno.FourierLoss(1, 0.3), fno.MMDLoss()]
+)
 def test_gradcheck_and_mismatched_shapes(loss):
     assert torch.autograd.gradcheck(loss, tuple(noise(2, 2, 2, 8, 7).requires_grad_()), fast_mode=True)
     with pytest.raises(cfd.InputError, match="equal shapes"):
         loss(torch.zeros(1, 1, 8), torch.zeros(1, 1, 9))
+
+
+@given(st.lists(st.integers(4, 11), min_size=1, max_size=3))
+def test_the_plain_fourier_loss_is_the_mean_squared_error(shape):
+    prediction, target = noise(2, 3, 2, *shape)
+    assert fno.FourierLoss()(prediction, target).item() == pytest.approx((prediction - target).square().mean().item())
+
+
+def test_fourier_losses_weight_cut_and_divide_each_mode():
+    x, y = cfd.Grid((16, 18)).coordinates()
+    error, target = (x.cos() + 2 * torch.sin(5 * y))[None, None], noise(1, 1, 16, 18)
+    assert fno.FourierLoss(order=1)(target + error, target).item() == pytest.approx(2 * 0.5 + 26 * 2)
+    assert fno.FourierLoss(cutoff=0.25)(target + error, target).item() == pytest.approx(2)
+    for order in (0, 1):
+        assert fno.FourierLoss(order, relative=True)(1.1 * target, target).item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_mmd_compares_batches_as_sets():
+    batch, loss = noise(5, 2, 8, 8), fno.MMDLoss()
+    assert abs(loss(batch.flip(0), batch)) < 1e-12
+    expected = 2 * sum(1 - a**2 / (a**2 + 0.25) for a in (0.2, 0.5, 0.9, 1.3))
+    assert loss(batch[:1] + 0.5, batch[:1]).item() == pytest.approx(expected)

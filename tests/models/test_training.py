@@ -60,7 +60,7 @@ def test_no_trajectory_is_used_twice_or_on_two_sides(trajectories, validation, h
 def test_an_epoch_shows_each_trajectory_once(count, batch_size, seed):
     windows = TrainingWindows(None, range(count), Training(batch_size=batch_size, seed=seed, augment=False))
     steps = range(windows.steps_per_epoch, 2 * windows.steps_per_epoch)
-    assert sorted(row for step in steps for row in windows.batch_rows(step)) == list(range(count))
+    assert sorted(window.row for step in steps for window in windows.batch(step)) == list(range(count))
 
 
 def test_training_trajectories_are_recognised_in_another_file(run, model_folder):
@@ -85,7 +85,7 @@ def test_symmetries_turn_solutions_into_solutions(run, flow, count):
         symmetries, random = Symmetries(data), np.random.default_rng(0)
         assert sum(map(len, symmetries.shifts.values())) == count
         for _ in range(16):
-            frames = symmetries.apply(data.read(0).reshape(2, -1, 16, 16), random).squeeze(1)
+            frames = symmetries.apply(data.read(0).reshape(2, -1, 16, 16), random.random()).squeeze(1)
             assert error(cfd.solve(data.equation(), frames[0], data.times, 0.01), frames) < 1e-12
 
 
@@ -105,6 +105,11 @@ def test_evaluate_and_predict(run, dataset, model_folder):
         ("--epochs 0", "epochs"),
         ("--device cuda:99", "not available"),
         ("--width 100000", "memory"),
+        ("--model unet --layers 40", "memory"),
+        ("--loss bsp", "mse+bsp"),
+        ("--loss mse+bps", "unknown term 'bps'"),
+        ("--model dcnn --rollout 12", "do not fit"),
+        ("--model node --in-steps 2", "one frame"),
     ],
 )
 def test_bad_settings_are_named(run, dataset, arguments, cause):

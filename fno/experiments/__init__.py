@@ -1,0 +1,1 @@
+"""The Binned Spectral Power paper's comparisons of losses."""

@@ -1,0 +1,55 @@
+"""Spectral bias in one dimension: a ReLU network fits a sum of sines."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from fno.losses import FourierLoss
+from fno.objective import FFT_CUTOFF
+from fno.settings import Training
+from fno.training import new_optimizer, update
+
+POINTS, WIDTH, LAYERS, STEPS, LEARNING_RATE = 200, 256, 6, 60_000, 3e-4
+RECORDS = 120
+WAVENUMBERS = range(5, 51, 5)
+
+
+def amplitude_loss(prediction: Tensor, target: Tensor) -> Tensor:
+    """The paper's 1-D form of BSP: amplitudes of the unnormalised transform, with no shells and ε = 1."""
+    predicted, true = (torch.fft.rfft(values).abs() + 1 for values in (prediction, target))
+    return (1 - predicted / true).square().mean()
+
+
+ADDED_TERMS: dict[str, tuple[float, Callable[[Tensor, Tensor], Tensor] | None]] = {
+    "MSE": (0, None),
+    "FFT": (1, FourierLoss(cutoff=FFT_CUTOFF)),
+    "BSP": (5, amplitude_loss),
+}
+"""Each with the μ that the paper found best for it."""
+
+
+def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
+    """The mean squared error after every `steps`/`RECORDS` steps. The seed sets the phases and the first weights."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        phases = 2 * math.pi * torch.rand(len(WAVENUMBERS))
+        layers = [nn.Linear(*sizes) for sizes in pairwise([1, *[WIDTH] * (LAYERS - 1), 1])]
+    network = nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU(inplace=True))))[:-1].to(device)
+    x, rising = torch.arange(POINTS)[:, None] / POINTS, torch.linspace(0.08, 1.2, len(WAVENUMBERS) // 2)
+    waves = torch.sin(2 * math.pi * torch.tensor(WAVENUMBERS) * x + phases)
+    x, target = x.to(device), (waves @ torch.cat([rising, rising.flip(0)])).view(1, 1, -1).to(device)
+    optimizer, (mu, term), errors = (
+        new_optimizer(network, Training(learning_rate=LEARNING_RATE)),
+        ADDED_TERMS[label],
+        [],
+    )
+    for step in range(steps + 1):
+        prediction = network(x).view_as(target)
+        error = nn.functional.mse_loss(prediction, target)
+        if step % max(1, steps // RECORDS) == 0:
+            errors.append(error.item())
+        update(optimizer, error + mu * term(prediction, target) if term else error)
+    return errors

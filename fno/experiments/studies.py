@@ -1,0 +1,83 @@
+"""What each comparison trains. It loads no torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch_cfd.presets import PRESETS
+from torch_cfd.settings import Flow
+
+
+class Variant(NamedTuple):
+    changes: dict[str, Any]
+    seeds: int = 3
+
+
+@dataclass(frozen=True)
+class Study:
+    """Train every variant on one dataset, and roll it out for `frames`. The first is the baseline of the others."""
+
+    flow: Flow
+    samples: int
+    training: dict[str, Any]
+    variants: dict[str, Variant]
+    frames: int
+    columns: tuple[str, ...]
+
+
+_MSE, _BSP = {"loss": "mse"}, {"loss": "mse+bsp", "bsp_power": 2}
+
+_KURAMOTO_SIVASHINSKY = Study(
+    PRESETS["kuramoto-sivashinsky"].flow.but(frames=6250),
+    64,
+    {"model": "lstm", "epochs": 20, "held_out": 12, "validation": 8},
+    {"MSE": Variant(_MSE)}
+    | {f"BSP, eps {eps:g}": Variant({"loss": "mse+bsp", "bsp_eps": eps}) for eps in (1e-6, 1e-8, 1e-10, 0)},
+    100,
+    ("rmse", "relative_spectrum_error", "log_spectrum_error"),
+)
+_KOLMOGOROV = Study(
+    PRESETS["kolmogorov"].flow.but(form="velocity", frames=901),
+    14,
+    {"model": "dcnn", "rollout": 4, "batch_size": 2, "epochs": 10, "held_out": 4, "validation": 2},
+    {
+        "MSE": Variant(_MSE),
+        "BSP": Variant(_BSP),
+        "MMD": Variant({"loss": "mse+mmd"}, 1),
+        "Sobolev": Variant({"loss": "sobolev"}, 1),
+        "neural ODE": Variant({"model": "node"}, 1),
+        "multi-step-penalty ODE": Variant({"model": "mp-node"}, 1),
+    },
+    900,
+    ("bounded_frames", "one_step_error", "log_spectrum_error", "shared", "late_autocorrelation", "total_variation"),
+)
+_ISOTROPIC = Study(
+    PRESETS["isotropic-turbulence"].flow,
+    6,
+    {"model": "unet", "rollout": 3, "batch_size": 1, "epochs": 6, "held_out": 2, "validation": 1},
+    {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP, 1)},
+    30,
+    ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "total_variation"),
+)
+
+
+def _paper_size(study: Study, preset: str, **training: Any) -> Study:
+    variants = {label: variant._replace(seeds=3) for label, variant in study.variants.items()}
+    flow = study.flow.but(**PRESETS[preset].published)
+    return replace(study, flow=flow, training=study.training | training, variants=variants)
+
+
+STUDIES = {
+    "kuramoto-sivashinsky": {"small": _KURAMOTO_SIVASHINSKY, "paper": _KURAMOTO_SIVASHINSKY},
+    "kolmogorov": {
+        "small": _KOLMOGOROV,
+        "paper": _paper_size(
+            _KOLMOGOROV, "kolmogorov", width=64, layers=4, batch_size=32, learning_rate=1e-3, epochs=400
+        ),
+    },
+    "isotropic-turbulence": {
+        "small": _ISOTROPIC,
+        "paper": _paper_size(
+            _ISOTROPIC, "isotropic-turbulence", width=64, layers=5, batch_size=8, learning_rate=5e-4, epochs=400
+        ),
+    },
+}

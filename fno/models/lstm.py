@@ -1,0 +1,24 @@
+"""An LSTM on whole frames."""
+
+import math
+
+from torch import Tensor, nn
+
+from fno.models.stepwise import Stepwise
+from fno.settings import ModelConfig
+
+
+class LSTM(Stepwise):
+    """Reads the input frames as flat vectors, and maps its last hidden state to the change."""
+
+    def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
+        super().__init__(config, encoding)
+        size = config.channels * math.prod(config.shape)
+        self.memory = nn.LSTM(size, config.width, config.layers, batch_first=True)
+        self.project = nn.Linear(config.width, config.out_steps * size)
+        for parameter in self.project.parameters():
+            nn.init.zeros_(parameter)
+
+    def change(self, frames: Tensor, out_steps: int) -> Tensor:
+        result: Tensor = self.project(self.memory(frames.flatten(2))[0][:, -1])
+        return result.unflatten(1, (out_steps, *frames.shape[2:]))

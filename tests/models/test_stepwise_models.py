@@ -1,0 +1,75 @@
+import pytest
+import torch
+from helpers import error, noise
+
+import fno
+import torch_cfd as cfd
+from fno.models import build
+from fno.models.convolutional import Convolution
+
+SHAPES = [(12,), (8, 12), (4, 8, 4)]
+
+
+def config(kind, shape, **changes):
+    sizes = {"in_steps": 1, "out_steps": 1, "width": 4, "layers": 2, "channels": 2}
+    return fno.ModelConfig(model=kind, shape=shape, length=[1.0] * len(shape), **sizes | changes)
+
+
+def stirred(config):
+    """A model whose last layer is no longer zero."""
+    model = build(config).double()
+    with torch.no_grad():
+        for seed, tensor in enumerate(model.parameters()):
+            tensor += 0.02 * noise(*tensor.shape, seed=seed)
+    return model
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_periodic_convolution_equals_torchs_own(shape):
+    ours, fields = Convolution(config("dcnn", shape), 2, 3, dilation=2).double(), noise(2, 2, *shape).requires_grad_()
+    theirs = type(ours.stencil)(2, 3, 3, padding=2, dilation=2, padding_mode="circular").double()
+    theirs.load_state_dict(ours.stencil.state_dict())
+    assert error(ours(fields), theirs(fields)) < 1e-14
+    assert torch.autograd.gradcheck(ours, fields, fast_mode=True)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (9, 7)])
+@pytest.mark.parametrize("kind", ["dcnn", "unet", "lstm", "node"])
+def test_models_start_as_persistence_and_every_parameter_learns(kind, shape, tmp_path):
+    history, model = noise(3, 2, 2, *shape), stirred(config(kind, shape, in_steps=1 if kind == "node" else 2))
+    assert torch.equal(build(model.config)(history), history[:, -1:])
+    model(history).square().sum().backward()
+    assert all(tensor.grad.any() for tensor in model.parameters())
+    fno.save(model, tmp_path)
+    assert torch.equal(fno.load(tmp_path)(history), model(history))
+
+
+@pytest.mark.parametrize("kind", ["dcnn", "unet", "lstm"])
+def test_an_exported_model_gives_the_same_output(kind):
+    model, history = stirred(config(kind, (8, 12))).float(), noise(3, 1, 2, 8, 12).float()
+    assert error(fno.export(model, (8, 12)).module()(history), model(history)) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["dcnn", "unet"])
+def test_only_periodic_models_commute_with_shifts(kind):
+    history = noise(1, 1, 2, 16, 20)
+    for periodic in (True, False):
+        model = stirred(config(kind, (16, 20), periodic=periodic))
+        assert (error(model(history.roll(6, -1)), model(history).roll(6, -1)) < 1e-12) == periodic
+
+
+def test_the_neural_ode_takes_midpoint_steps():
+    model, history = build(config("node", (8,))).double(), noise(2, 1, 2, 8)
+    model.network = torch.nn.Identity()
+    assert error(model(history), 2.5 * history) < 1e-14
+    assert error(model(history, out_steps=4)[:, -1:], model(history)) < 1e-14
+    with pytest.raises(cfd.InputError, match="cannot trace"):
+        fno.export(model, (8,))
+
+
+def test_other_grids_and_frame_counts_are_refused():
+    model = build(config("dcnn", (8, 12)))
+    with pytest.raises(cfd.InputError, match="on the grid"):
+        model(noise(1, 1, 2, 12, 8))
+    with pytest.raises(cfd.InputError, match="roll it out"):
+        model(noise(1, 1, 2, 8, 12), out_steps=5)
