@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import commands, networks, solver, studies
+from benchmarks import commands, losses, networks, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.plots import new_figure, save
@@ -51,6 +51,7 @@ SUITES = {
     "refinement": Suite(
         networks.refinement, "at most 6 direct solves", lambda rows: all(row["direct solves"] <= 6 for row in rows)
     ),
+    "bsp": Suite(losses.bsp, "at most twice the transforms", lambda rows: all(row["cost"] <= 2 for row in rows)),
     "generation": Suite(commands.generation, "200×", all_above(200)),
     "scaling": Suite(
         commands.scaling,

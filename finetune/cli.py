@@ -3,9 +3,11 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from finetune.experiments import EXPERIMENTS
 from finetune.settings import Tuning
+from fno.settings import Training
 from torch_cfd.command_line import DATA, MODEL, RUNS, Parser, given, user_path
 from torch_cfd.errors import InputError
 
@@ -72,6 +74,7 @@ def pipeline_main(arguments: Sequence[str] | None = None) -> int:
         "--form", choices=("vorticity", "velocity"), default="vorticity", help="the variable (default: vorticity)"
     )
     parser.add_argument("--dealias", choices=("3/2", "2/3"), default="3/2", help="the dealiasing rule (default: 3/2)")
+    parser.add_argument("--compare-loss", metavar="TEXT", help="also train and refine with this loss, such as h1+bsp")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the data and the training (default: 0)")
     parser.add_output(None, "the folder for everything (default: runs/PRESET, or runs/PRESET-paper)")
     parser.add_device()
@@ -115,6 +118,8 @@ def _pipeline(options: Namespace) -> int:
     experiment = EXPERIMENTS[options.preset][options.scale].configured(
         options.samples, options.epochs, options.form, options.dealias, options.seed, given(options, Tuning)
     )
+    if options.compare_loss is not None:
+        experiment = replace(experiment, compared_loss=Training(loss=options.compare_loss).loss)
     from finetune.pipeline import run
     from torch_cfd import cluster
 

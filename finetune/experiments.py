@@ -26,6 +26,8 @@ class Experiment:
     compared_samples: int = 0
     """Trajectories on which the optimisers and norms are compared. With none, there are no baselines."""
     compared_iterations: int = 100
+    compared_loss: str | None = None
+    """A second ST-FNO is trained with this loss, and refined too."""
 
     @property
     def flow(self) -> Flow:
@@ -47,7 +49,7 @@ class Experiment:
 
 
 _TIGHT = Tuning(tolerance=1e-10)
-_SMALL_NETWORK = {"width": 12, "modes": 8}
+_SMALL_NETWORK = {"width": 24, "layers": 4}
 
 EXPERIMENTS = {
     "forced-turbulence": {

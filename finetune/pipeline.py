@@ -19,11 +19,14 @@ from fno import model_files
 from fno.models import Forecaster
 from fno.training import train
 from torch_cfd import cluster
+from torch_cfd.diagnostics import spectrum
 from torch_cfd.files import replacing, require_writable
 from torch_cfd.storage import Dataset
 
 ROUND_OFF = 1e-10
 """Errors and estimates that are both below this agree."""
+TRAINED_SHELLS = 31
+"""Those of the 64² training grid."""
 
 
 def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: bool = False) -> bool:
@@ -50,30 +53,52 @@ def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: b
     train(data, folder / "model", after_epoch=keep_first_epoch, **training)
     if experiment.compared_samples:
         train(data, folder / "fno3d", model="fno3d", **training)
+    if experiment.compared_loss:
+        train(data, folder / f"model-{experiment.compared_loss}", loss=experiment.compared_loss, **training)
     with Dataset(test) as dataset:
-        forecasts = ModelForecasts(folder / "model", dataset, None, experiment.out_steps, device)
-        converged = refine_dataset(forecasts, refined, experiment.tuning, device, solve_truth=True, overwrite=overwrite)
+        converged, sources = True, [folder / f"refined{suffix}.h5" for suffix in _networks(experiment)]
+        for suffix, out in reversed(list(zip(_networks(experiment), sources))):
+            forecasts = ModelForecasts(folder / f"model{suffix}", dataset, None, experiment.out_steps, device)
+            converged &= refine_dataset(forecasts, out, experiment.tuning, device, True, overwrite=overwrite)
         if cluster.is_leader():
-            if not all(path.exists() and path.stat().st_mtime >= refined.stat().st_mtime for path in results):
+            newest = max(path.stat().st_mtime for path in sources)
+            if not all(path.exists() and path.stat().st_mtime >= newest for path in results):
                 _write_results(experiment, folder, forecasts, device)
             print(f"\n{(folder / 'report.md').read_text('utf-8')}\nThe report and figures are in {folder}.")
     return converged
 
 
+def _networks(experiment: Experiment) -> dict[str, str]:
+    """Each ST-FNO's name in the report, by the suffix of its files."""
+    loss = experiment.compared_loss
+    return {"": "ST-FNO"} | ({f"-{loss}": f"ST-FNO ({loss})"} if loss else {})
+
+
+def _spectrum_errors(path: Path, variable: str | None = None) -> list[float]:
+    """For each trajectory's final frame, the mean over shells of |log₁₀| of its energy over the truth's."""
+    errors = []
+    with Dataset(path) as refined:
+        for member in range(refined.samples):
+            flow, truth = refined.equation(member), torch.from_numpy(refined.file["truth"][member, -1])
+            frame = torch.from_numpy(refined.file[variable][member, -1]) if variable else refined.read(member, -1)[0]
+            energy, true = spectrum(flow, torch.stack([frame, truth]))[1][:, 1 : TRAINED_SHELLS + 1]
+            errors.append((energy / true).log10().abs()[true > 1e-12 * true.sum()].mean().item())
+    return errors
+
+
 def _write_results(experiment: Experiment, folder: Path, forecasts: ModelForecasts, device: torch.device) -> None:
     metrics, provenance = read_metrics(folder / "refined.h5"), forecasts.model.provenance
     tuning, epochs = experiment.tuning, len(provenance["history"])
-    methods: dict[str, dict[str, Any]] = {
-        "last frame repeated": {"error": metrics["persistence_error"]},
-        f"ST-FNO, {epochs} epochs": {"error": metrics["error_before"], "estimate": metrics["estimate_before"]},
-        f"ST-FNO + {tuning.optimizer}, {tuning.norm}": {
-            "error": metrics["error_after"],
-            "estimate": metrics["estimate_after"],
-            "seconds": metrics["seconds"],
-            "updates": metrics["iterations"],
-        },
-        "solver alone, same tolerance": {"error": metrics["solver_error"], "seconds": metrics["solver_seconds"]},
-    }
+    methods: dict[str, dict[str, Any]] = {"last frame repeated": {"error": metrics["persistence_error"]}}
+    for suffix, name in _networks(experiment).items():
+        own = read_metrics(path := folder / f"refined{suffix}.h5")
+        before, after = ({key: own[f"{key}_{stage}"] for key in ("error", "estimate")} for stage in ("before", "after"))
+        if experiment.compared_loss:
+            before["spectrum"], after["spectrum"] = (np.array(_spectrum_errors(path, v)) for v in ("prediction", None))
+        methods[f"{name}, {epochs} epochs"] = before
+        costs = {"seconds": own["seconds"], "updates": own["iterations"]}
+        methods[f"{name} + {tuning.optimizer}, {tuning.norm}"] = after | costs
+    methods["solver alone, same tolerance"] = {"error": metrics["solver_error"], "seconds": metrics["solver_seconds"]}
     with Dataset(folder / "refined.h5") as refined:
         if experiment.compared_samples:
             methods |= Baselines(experiment, folder, forecasts, refined, device).all()
@@ -107,10 +132,13 @@ def _summary(report: dict[str, Any]) -> str:
             agreeing = f"{close.sum()} of {len(errors)}"
         costs = (np.mean(columns[key]) if key in columns else None for key in ("seconds", "updates"))
         table.append([name, len(errors), errors.mean(), errors.max(), *costs, agreeing])
+        table[-1] += [np.mean(columns["spectrum"])] if "spectrum" in columns else []
     headers = ["method", "trajectories", "mean error", "worst error", "seconds each", "updates", "estimate within 2x"]
+    headers += ["log-spectrum error"] * any("spectrum" in columns for columns in report["methods"].values())
+    table = [row + [None] * (len(headers) - len(row)) for row in table]
     grid, minutes = " x ".join(map(str, report["test_grid"])), report["training"]["seconds"] / 60
     return (
         f"{report['preset']}, tested at {grid}. Training took {minutes:.1f} minutes ({report['machine']}).\n"
         "Errors are relative L2 at the final frame, against a float64 solve from the last input frame.\n\n"
-        + tabulate(table, headers, "github", floatfmt=["", "", ".1e", ".1e", ".3g", ".3g"], missingval="-")
+        + tabulate(table, headers, "github", floatfmt=["", "", ".1e", ".1e", ".3g", ".3g", "", ".2g"], missingval="-")
     )

@@ -1,15 +1,15 @@
 """Losses on periodic fields (batch, channel, *space)."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss, pad
 
+from fno.shell_power import mode_shells, shell_power
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
-from torch_cfd.shells import Shells
 
 RELATIVE_EPS = 1e-8
 """What relative losses add to a power by default, as a share of the fields' own."""
@@ -90,7 +90,7 @@ class BinnedSpectralPowerLoss(nn.Module):
     E is λ times a shell's mean of ½|û|². The loss is blind to phase, so add it to one that is not.
 
     Args:
-        eps: An absolute ε. By default it is a small share of each channel's power in both fields, which
+        eps: An absolute ε. By default it is a small share of each channel's power, which
             keeps the loss finite on empty shells and independent of the fields' units.
         shells: None for the integer mode numbers from 1 up to, but without, the shortest axis's Nyquist.
             A number gives that many shells over the same range, of which the empty ones are dropped.
@@ -112,30 +112,24 @@ class BinnedSpectralPowerLoss(nn.Module):
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_pair(prediction, target)
-        grid, dtype = Grid(target.shape[2:]), torch.promote_types(prediction.dtype, torch.float32)
-        shells, counts = mode_shells(grid, self.shells, self.logarithmic)
-        filled = counts > 0
-        scale = (1.0 if self.weights is None else self.weights(shells.centres[filled])) / (2 * counts[filled])
-        powers = [grid.power(fields.to(dtype))[0] for fields in (prediction, target)]
-        predicted, true = (shells.sum(power)[..., filled].double() * scale.to(power.device) for power in powers)
-        eps: Tensor | float | None = self.eps
-        if eps is None:
-            total = (powers[0].sum(grid.axes) + powers[1].sum(grid.axes)).double()[..., None]
-            eps = RELATIVE_EPS * torch.where(total > 0, total, 1.0) * (scale * counts[filled]).min().item()
-        return (1 - (predicted + eps) / (true + eps)).square().mean(-1).sum(1).mean().to(dtype)
-
-
-@lru_cache(8)
-def mode_shells(grid: Grid, count: int | None = None, logarithmic: bool = False) -> tuple[Shells, Tensor]:
-    """The shells, and the number of modes in each."""
-    with torch.inference_mode(False):
-        impulse = torch.zeros(grid.shape, dtype=torch.float64)
-        impulse[(0,) * grid.ndim] = impulse.numel()
-        ones, modes = grid.power(impulse)
-        top = min(grid.max_modes)
-        edges = (np.geomspace if logarithmic else np.linspace)(0.5, top + 0.5, (count or top) + 1)
-        shells = Shells(torch.as_tensor(sum(m**2 for m in modes)).sqrt(), torch.from_numpy(edges))
-        return shells, shells.sum(ones)
+        shells, counts = mode_shells(Grid(target.shape[2:]), self.shells, self.logarithmic)
+        dtype, filled = torch.promote_types(prediction.dtype, torch.float32), counts > 0
+        predicted, true = (shell_power(fields.to(dtype), shells) for fields in (prediction, target))
+        # λ and the number of modes cancel in the ratio, except through ε.
+        weights = torch.ones_like(counts) if self.weights is None else self.weights(shells.centres)
+        used = filled & (weights != 0)
+        share = pad(torch.where(used, counts / weights, 0.0), (1, 1))
+        if self.eps is None:
+            total = true.sum(-1, keepdim=True).maximum(1e-4 * predicted.detach().sum(-1, keepdim=True))
+            share *= 2 * RELATIVE_EPS * weights[used].min()
+            denominator = torch.addcmul(true, torch.where(total > 0, total, 1.0), share.to(true))
+        else:
+            denominator = true + (self.eps * share).to(true)
+        unused = (~pad(used, (1, 1))).nonzero()[:, 0].to(true.device)
+        mismatch = (predicted - true) / denominator.index_fill_(-1, unused, math.inf)
+        return mse_loss(mismatch, mismatch.new_zeros(()).expand_as(mismatch), reduction="sum") / (
+            len(target) * int(filled.sum())
+        )
 
 
 def require_pair(prediction: Tensor, target: Tensor) -> None:

@@ -69,4 +69,6 @@ class Objective(nn.Module):
             return lambda *pair: SobolevLoss(SOBOLEV_ORDERS[name])(*(frames.flatten(1, 2) for frames in pair))
         shells, weights = self.settings.bsp_log_shells, partial(torch.pow, exponent=self.settings.bsp_power)
         bsp = BinnedSpectralPowerLoss(self.settings.bsp_eps, shells, shells is not None, weights)
-        return lambda *pair: bsp(*(frames.flatten(0, 1) for frames in pair))
+        # A float32 transform rounds some faint modes to exactly 0, which ε = 0 would divide by.
+        dtype = torch.float64 if self.settings.bsp_eps == 0 else None
+        return lambda *pair: bsp(*(frames.flatten(0, 1).to(dtype) for frames in pair))

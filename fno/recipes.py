@@ -54,7 +54,7 @@ def model_for(data: Dataset, training: Training) -> Forecaster:
         length=data.length,
         shape=data.shape,
         periodic=data.physics is not None,
-        divergence_free=training.model == "st-fno" and data.physics is not None and "velocity" in data.fields,
+        divergence_free=training.model != "fno3d" and data.physics is not None and "velocity" in data.fields,
         encoding_channels=0 if encoding is None else len(encoding),
     )
     weights, activations = _sizes(config)

@@ -34,6 +34,8 @@ class Architecture(Settings):
     """Channels of the latent field, or the LSTM's hidden units."""
     layers: PositiveInt = 4
     """Spectral convolutions, dilated blocks, UNet levels or LSTM layers."""
+    residual: bool = True
+    """Let dcnn, unet and lstm predict the change since the last frame, and not the frame itself."""
     modes: PositiveInt = 12
     """Each spectral convolution keeps the modes from -N to N in space."""
     time_modes: PositiveInt = 5
@@ -66,7 +68,7 @@ class ModelConfig(Architecture):
     """The training grid. Only the Fourier models run on others."""
     periodic: bool = True
     divergence_free: bool = False
-    """Whether an ST-FNO's first two channels are a velocity."""
+    """Whether the first channels are a velocity, which the output keeps divergence-free."""
     encoding_channels: NonNegativeInt = 0
     """Fixed fields that tell the network where it is, such as the forcing."""
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fno.losses import mode_shells
+from fno.shell_power import mode_shells
 from torch_cfd import diagnostics, operators
 from torch_cfd.grid import Grid
 from torch_cfd.storage import Dataset

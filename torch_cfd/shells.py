@@ -11,8 +11,9 @@ class Shells:
     """
 
     def __init__(self, magnitude: Tensor, edges: Tensor) -> None:
-        self.centres, self._dims = (edges[1:] + edges[:-1]) / 2, magnitude.ndim
+        self.centres, self._shape = (edges[1:] + edges[:-1]) / 2, magnitude.shape
         self.index = torch.bucketize(magnitude.flatten(), edges, right=True)
+        self._one_mode_each = magnitude.ndim == 1 and torch.equal(self.index, torch.arange(len(edges) + 1))
 
     @classmethod
     def uniform(cls, magnitude: Tensor, width: float) -> "Shells":
@@ -22,6 +23,19 @@ class Shells:
 
     def sum(self, values: Tensor) -> Tensor:
         """(..., *modes) → (..., shell)."""
-        values = values.flatten(-self._dims)
+        return self.sum_with_rest(values)[..., 1:-1]
+
+    def sum_with_rest(self, values: Tensor) -> Tensor:
+        """`sum`, between the sums of the modes below the first shell and beyond the last."""
+        values = values.flatten(-len(self._shape))
+        if self._one_mode_each:
+            return values
         totals = values.new_zeros((*values.shape[:-1], len(self.centres) + 2))
-        return totals.scatter_add(-1, self.index.to(values.device).expand_as(values), values)[..., 1:-1]
+        return totals.scatter_add(-1, self.index.to(values.device).expand_as(values), values)
+
+    def spread(self, totals: Tensor) -> Tensor:
+        """The adjoint of `sum_with_rest`: each mode gets its shell's value."""
+        if self._one_mode_each:
+            return totals
+        index = self.index.to(totals.device).expand(*totals.shape[:-1], -1)
+        return totals.gather(-1, index).unflatten(-1, self._shape)

@@ -7,7 +7,7 @@ import operator
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -115,7 +115,7 @@ def _trained(study: Study, folder: Path, run: Run, device: torch.device, overwri
     data, out, (label, seed) = folder / "data.h5", _run_folder(folder, run), run
     out.mkdir(exist_ok=True)
     with (out / "log.txt").open("a") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-        settings = study.training | study.variants[label].changes | {"seed": seed}
+        settings: dict[str, Any] = study.training | study.variants[label].changes | {"seed": seed}
         train(data, out, device=device, overwrite=overwrite, **settings)
         return evaluate_rollout(out, data, out, study.frames, device=device, overwrite=overwrite)
 
@@ -127,7 +127,8 @@ def _run_folder(folder: Path, run: Run) -> Path:
 def _in_parallel(work: Mapping[Run, Callable[[], T]], jobs: int) -> dict[Run, T]:
     jobs, results = min(jobs, len(work)), {}
     with contextlib.ExitStack() as stack:
-        bar, outcomes = stack.enter_context(progress("runs", len(work), unit="run")), map(operator.call, work.values())
+        bar = stack.enter_context(progress("runs", len(work), unit="run"))
+        outcomes: Iterator[T] = map(operator.call, work.values())
         if jobs > 1:
             threads = max(1, torch.get_num_threads() // jobs)
             pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(jobs, _start_worker, (threads,)))

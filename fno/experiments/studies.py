@@ -51,9 +51,9 @@ _KOLMOGOROV = Study(
     ("bounded_frames", "one_step_error", "log_spectrum_error", "shared", "late_autocorrelation", "total_variation"),
 )
 _ISOTROPIC = Study(
-    PRESETS["isotropic-turbulence"].flow,
+    PRESETS["isotropic-turbulence"].flow.but(grid=48, viscosity=0.015, diffusivities=(0.015, 0.015), tolerance=1e-3),
     6,
-    {"model": "unet", "rollout": 3, "batch_size": 1, "epochs": 6, "held_out": 2, "validation": 1},
+    {"model": "unet", "rollout": 3, "batch_size": 2, "epochs": 3, "held_out": 2, "validation": 1},
     {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP, 1)},
     30,
     ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "total_variation"),

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fno.settings import ModelConfig
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
+from torch_cfd.operators import solenoidal
 
 CALIBRATION_BATCHES = 32
 
@@ -36,6 +38,12 @@ class Forecaster(nn.Module):
 
     def calibrate(self, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Fit any normaliser to pairs (history, future) of the training data."""
+
+    def constrained(self, grid: Grid, spectra: Tensor) -> Tensor:
+        """Spectra (batch, time, channel, *modes), with any velocity made divergence-free."""
+        if not self.config.divergence_free:
+            return spectra
+        return torch.cat([solenoidal(grid, spectra[:, :, : grid.ndim]), spectra[:, :, grid.ndim :]], 2)
 
     def offsets(self, out_steps: int | None = None) -> np.ndarray:
         """The times of the output frames, counted from the last input frame."""

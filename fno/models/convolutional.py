@@ -128,9 +128,11 @@ class UNet(Stepwise):
 class NeuralODE(Stepwise):
     """du/dt = network(u) from the last frame, by one midpoint step per training frame. It gives any `out_steps`."""
 
+    damped = False
+
     def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
-        if config.in_steps != 1:
-            raise InputError(f"a neural ODE starts from one frame; got in_steps = {config.in_steps}")
+        if config.in_steps != 1 or not config.residual:
+            raise InputError("a neural ODE adds to one frame, so it needs in_steps = 1 and residual = True")
         super().__init__(config, encoding)
         self.network = DilatedNetwork(config, config.channels + config.encoding_channels, config.channels)
 

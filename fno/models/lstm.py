@@ -16,7 +16,7 @@ class LSTM(Stepwise):
         size = config.channels * math.prod(config.shape)
         self.memory = nn.LSTM(size, config.width, config.layers, batch_first=True)
         self.project = nn.Linear(config.width, config.out_steps * size)
-        for parameter in self.project.parameters():
+        for parameter in self.project.parameters() if config.residual else ():
             nn.init.zeros_(parameter)
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:

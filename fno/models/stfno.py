@@ -13,7 +13,6 @@ from fno.models.layers import FourierLayer
 from fno.models.output import SpectralOutput
 from fno.settings import ModelConfig
 from torch_cfd.grid import Grid
-from torch_cfd.operators import solenoidal
 
 HIGHEST_DEGREE = 4
 SMALLEST_TERM = 1e-4
@@ -68,10 +67,9 @@ class STFNO(Forecaster):
         latent, last_frame, scale = encoded
         with torch.autocast(latent.device.type, enabled=False):
             change = self.output(latent.to(self.output.weight.dtype.to_complex()), out_steps, grid)
-        future = torch.addcmul(last_frame, change.to(last_frame.dtype), scale.to(last_frame.dtype))
-        if self.config.divergence_free:
-            future = torch.cat([solenoidal(grid, future[:, :, :2]), future[:, :, 2:]], 2)
-        return future
+        return self.constrained(
+            grid, torch.addcmul(last_frame, change.to(last_frame.dtype), scale.to(last_frame.dtype))
+        )
 
     def with_output(self, output: SpectralOutput) -> Self:
         """A model that shares this one's other layers."""

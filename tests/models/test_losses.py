@@ -75,3 +75,12 @@ def test_mmd_compares_batches_as_sets():
     assert abs(loss(batch.flip(0), batch)) < 1e-12
     expected = 2 * sum(1 - a**2 / (a**2 + 0.25) for a in (0.2, 0.5, 0.9, 1.3))
     assert loss(batch[:1] + 0.5, batch[:1]).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(8,), (9,), (7, 8), (4, 6, 5)])
+def test_bsp_has_every_kind_of_derivative(shape):
+    loss, (prediction, target) = fno.BinnedSpectralPowerLoss(), noise(2, 2, 2, *shape)
+    assert torch.autograd.gradcheck(loss, (prediction.requires_grad_(), target), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(loss, (prediction, target), fast_mode=True)
+    each = torch.vmap(torch.func.grad(loss))(prediction[:, None], target[:, None])
+    assert torch.allclose(each[:, 0] / 2, torch.autograd.grad(loss(prediction, target), prediction)[0])
