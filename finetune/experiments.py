@@ -22,6 +22,8 @@ class Experiment:
     out_steps: int | None = None
     flow_changes: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    fno3d: dict[str, Any] = field(default_factory=dict)
+    """Where the baseline's size differs from the ST-FNO's."""
     tuning: Tuning = field(default_factory=Tuning)
     compared_samples: int = 0
     """Trajectories on which the optimisers and norms are compared. With none, there are no baselines."""
@@ -54,7 +56,14 @@ _SMALL_NETWORK = {"width": 24, "layers": 4}
 EXPERIMENTS = {
     "forced-turbulence": {
         "small": Experiment("forced-turbulence", 320, 4, training=_SMALL_NETWORK),
-        "paper": Experiment("forced-turbulence", 1280, 16, 256, compared_samples=2),
+        "paper": Experiment(
+            "forced-turbulence",
+            1280,
+            16,
+            256,
+            fno3d={"width": 20, "modes": 8, "layers": 4, "latent_grid": 20},
+            compared_samples=2,
+        ),
     },
     "decaying-turbulence": {
         "small": Experiment("decaying-turbulence", 40, 2, 256, training={"epochs": 10}, tuning=Tuning(tolerance=1e-6)),

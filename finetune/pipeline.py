@@ -52,7 +52,7 @@ def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: b
 
     train(data, folder / "model", after_epoch=keep_first_epoch, **training)
     if experiment.compared_samples:
-        train(data, folder / "fno3d", model="fno3d", **training)
+        train(data, folder / "fno3d", model="fno3d", **training, **experiment.fno3d)
     if experiment.compared_loss:
         train(data, folder / f"model-{experiment.compared_loss}", loss=experiment.compared_loss, **training)
     with Dataset(test) as dataset:

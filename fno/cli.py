@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fno.experiments.studies import STUDIES
@@ -59,6 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     experiment.add_argument("name", choices=("sines", *STUDIES))
     experiment.add_argument(
         "--scale", choices=("small", "paper"), default="small", help="paper needs a GPU in 2-D and 3-D (default: small)"
+    )
+    experiment.add_argument(
+        "--precision", choices=("float32", "bfloat16"), help="as in `fno train`; not for sines (default: float32)"
     )
     experiment.add_argument("--seeds", type=int, default=3, metavar="N", help="at most this many (default: 3)")
     experiment.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one per core, or 1 on a GPU)")
@@ -123,12 +127,17 @@ def _evaluate_rollout(options: Namespace) -> None:
 def _experiment(options: Namespace) -> None:
     if options.seeds < 1 or (options.jobs is not None and options.jobs < 1):
         raise InputError("--seeds and --jobs must be at least 1")
+    study = STUDIES.get(options.name, {}).get(options.scale)
+    if options.precision:
+        if study is None:
+            raise InputError("the sines take no --precision")
+        study = replace(study, training=study.training | {"precision": options.precision})
     from fno.experiments.runner import run_experiment
     from torch_cfd import cluster
 
     folder = options.out or RUNS / (f"bsp-{options.name}" + "-paper" * (options.scale == "paper"))
     device = cluster.start(options.device)
-    print(run_experiment(options.name, options.scale, folder, options.seeds, options.jobs, device, options.overwrite))
+    print(run_experiment(options.name, study, folder, options.seeds, options.jobs, device, options.overwrite))
     print(f"The report and figures are in {folder}.")
 
 

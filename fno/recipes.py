@@ -25,6 +25,8 @@ def settings_for(data: Dataset, settings: dict[str, Any]) -> Training:
     if name in FOURIER_MODELS and len(data.shape) != 2:
         raise InputError(f"{name} takes 2-D fields, and {data.path} is {len(data.shape)}-D. Choose another --model.")
     recipe = MODEL_RECIPES.get(name) or PRESET_RECIPES.get(data.attributes.get("preset", ""), {})
+    if "modes" in settings:  # the recipe's grid was made for its own modes
+        recipe = recipe | {"latent_grid": None}
     training = Training(**recipe | {"model": name} | settings)
     if "in_steps" not in settings:
         room = frames - training.rollout * training.out_steps if "out_steps" in settings else frames // 2

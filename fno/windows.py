@@ -120,7 +120,9 @@ class TrainingWindows:
 
     def _frames(self, window: Window) -> Tensor:
         data, length = self.data, self.settings.window_frames
-        start = int(window.start * (len(data.times) - length + 1))
+        # Frames near a trajectory's ends lie in few windows, so the first and the last window count more often.
+        last, margin = len(data.times) - length, length // 5
+        start = min(max(int(window.start * (last + 1 + 2 * margin)) - margin, 0), last)
         trajectory_bytes = 4 * len(data.times) * data.channels * math.prod(data.shape)
         if window.row not in self._cache and data.samples * trajectory_bytes <= CACHE_BYTES:
             self._cache[window.row] = self._read(window.row, 0, len(data.times))

@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 from data_gen.generation import generate
 from fno.experiments import sines
-from fno.experiments.studies import STUDIES, Study
+from fno.experiments.studies import Study
 from fno.long_evaluation import LABELS, Curves, evaluate_rollout, log_spectrum_error, summary
 from fno.model_files import load
 from fno.rollout_figures import FIGURES, draw_rollouts
@@ -36,9 +36,9 @@ Table = dict[Run, dict[str, float]]
 
 
 def run_experiment(
-    name: str, scale: str, folder: Path, seeds: int, jobs: int | None, device: torch.device, overwrite: bool
+    name: str, study: Study | None, folder: Path, seeds: int, jobs: int | None, device: torch.device, overwrite: bool
 ) -> str:
-    """Returns the table, which is also report.md. `jobs` runs go at once, and share the cores."""
+    """Run a study, or the sines without one. Returns the table, which is also report.md. `jobs` runs go at once."""
     if cluster.size() > 1:
         raise InputError("an experiment runs on one machine; use --jobs in place of torchrun")
     jobs = jobs or (torch.get_num_threads() if device.type == "cpu" else 1)
@@ -47,10 +47,10 @@ def run_experiment(
             require_writable(folder / result, overwrite)
     with exclusive(folder / "report.md"):
         (folder / "runs").mkdir(exist_ok=True)
-        if name == "sines":
+        if study is None:
             table, note = _sines(folder, seeds, jobs, device)
         else:
-            table, note = _study(name, STUDIES[name][scale], folder, seeds, jobs, device, overwrite)
+            table, note = _study(name, study, folder, seeds, jobs, device, overwrite)
         text = f"{_markdown(table)}\n\nMean ± standard deviation over seeds. {note}"
         records = [{"loss": label, "seed": seed, **row} for (label, seed), row in table.items()]
         for result, content in (("report.json", json.dumps(records, indent=1)), ("report.md", text)):

@@ -24,26 +24,35 @@ class Study:
     columns: tuple[str, ...]
 
 
-_MSE, _BSP = {"loss": "mse"}, {"loss": "mse+bsp", "bsp_power": 2}
+_MSE = {"loss": "mse"}
+_BSP = {"loss": "mse+bsp", "bsp_power": 2, "mu": 0.02}
+
+
+def _bsp_with(eps: float, mu: float) -> tuple[str, Variant]:
+    return f"BSP, eps {eps:g}, mu {mu:g}", Variant({"loss": "mse+bsp", "bsp_eps": eps, "mu": mu})
+
 
 _KURAMOTO_SIVASHINSKY = Study(
     PRESETS["kuramoto-sivashinsky"].flow.but(frames=6250),
     64,
-    {"model": "lstm", "epochs": 20, "held_out": 12, "validation": 8},
-    {"MSE": Variant(_MSE)}
-    | {f"BSP, eps {eps:g}": Variant({"loss": "mse+bsp", "bsp_eps": eps}) for eps in (1e-6, 1e-8, 1e-10, 0)},
+    {"model": "lstm", "residual": False, "epochs": 30, "held_out": 12, "validation": 8},
+    {
+        "MSE": Variant(_MSE),
+        **dict(_bsp_with(*pair) for pair in ((1e-6, 1e-5), (1e-8, 1e-7), (1e-10, 1e-11), (0, 1e-24), (1e-6, 1))),
+        "MSE, residual LSTM": Variant({"residual": True}),
+    },
     100,
     ("rmse", "relative_spectrum_error", "log_spectrum_error"),
 )
 _KOLMOGOROV = Study(
     PRESETS["kolmogorov"].flow.but(form="velocity", frames=901),
     14,
-    {"model": "dcnn", "rollout": 4, "batch_size": 2, "epochs": 10, "held_out": 4, "validation": 2},
+    {"model": "dcnn", "rollout": 4, "batch_size": 2, "epochs": 5, "held_out": 4, "validation": 2},
     {
         "MSE": Variant(_MSE),
         "BSP": Variant(_BSP),
         "MMD": Variant({"loss": "mse+mmd"}, 1),
-        "Sobolev": Variant({"loss": "sobolev"}, 1),
+        "Sobolev": Variant({"loss": "mse+sobolev", "mu": 0.02}, 1),
         "neural ODE": Variant({"model": "node"}, 1),
         "multi-step-penalty ODE": Variant({"model": "mp-node"}, 1),
     },
@@ -53,7 +62,7 @@ _KOLMOGOROV = Study(
 _ISOTROPIC = Study(
     PRESETS["isotropic-turbulence"].flow.but(grid=48, viscosity=0.015, diffusivities=(0.015, 0.015), tolerance=1e-3),
     6,
-    {"model": "unet", "rollout": 3, "batch_size": 2, "epochs": 3, "held_out": 2, "validation": 1},
+    {"model": "unet", "rollout": 3, "batch_size": 2, "epochs": 4, "held_out": 2, "validation": 1},
     {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP, 1)},
     30,
     ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "total_variation"),
