@@ -69,10 +69,8 @@ class Bench:
 
     def _ask(self, request: dict[str, Any]) -> float:
         if self._worker is None:
-            command, environment = (
-                [str(self.python), str(Path(__file__).with_name("peer_worker.py"))],
-                os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-            )
+            command = [str(self.python), "-E", str(Path(__file__).with_name("peer_worker.py"))]  # -E: no PYTHONPATH
+            environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
             self._worker = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
             )

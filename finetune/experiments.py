@@ -51,7 +51,7 @@ class Experiment:
 
 
 _TIGHT = Tuning(tolerance=1e-10)
-_SMALL_NETWORK = {"width": 24, "layers": 4}
+_SMALL_NETWORK = {"width": 24, "layers": 4, "learning_rate": 1e-2}
 
 EXPERIMENTS = {
     "forced-turbulence": {
@@ -61,7 +61,7 @@ EXPERIMENTS = {
             1280,
             16,
             256,
-            fno3d={"width": 20, "modes": 8, "layers": 4, "latent_grid": 20},
+            fno3d={"width": 20, "modes": 8, "layers": 4, "latent_grid": 20, "learning_rate": 1e-2},
             compared_samples=2,
         ),
     },

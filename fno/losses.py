@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss, pad
+from torch.nn.functional import pad
 
 from fno.shell_power import mode_shells, shell_power
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
+from torch_cfd.shells import Shells
 
 RELATIVE_EPS = 1e-8
 """What relative losses add to a power by default, as a share of the fields' own."""
@@ -95,7 +98,7 @@ class BinnedSpectralPowerLoss(nn.Module):
         shells: None for the integer mode numbers from 1 up to, but without, the shortest axis's Nyquist.
             A number gives that many shells over the same range, of which the empty ones are dropped.
         logarithmic: Space those shells evenly in log |k|.
-        weights: λ as a function of the shells' wavenumbers, such as `torch.square`. By default 1.
+        weights: λ as a fixed function of the shells' wavenumbers, such as `torch.square`. By default 1.
     """
 
     def __init__(
@@ -112,24 +115,47 @@ class BinnedSpectralPowerLoss(nn.Module):
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_pair(prediction, target)
-        shells, counts = mode_shells(Grid(target.shape[2:]), self.shells, self.logarithmic)
-        dtype, filled = torch.promote_types(prediction.dtype, torch.float32), counts > 0
-        predicted, true = (shell_power(fields.to(dtype), shells) for fields in (prediction, target))
-        # λ and the number of modes cancel in the ratio, except through ε.
-        weights = torch.ones_like(counts) if self.weights is None else self.weights(shells.centres)
-        used = filled & (weights != 0)
-        share = pad(torch.where(used, counts / weights, 0.0), (1, 1))
+        dtype = torch.promote_types(prediction.dtype, torch.float32)
+        layout = _shell_layout(
+            target.shape[2:], self.shells, self.logarithmic, self.weights, self.eps, dtype, target.device
+        )
+        predicted, true = (shell_power(fields.to(dtype), layout.shells) for fields in (prediction, target))
         if self.eps is None:
             total = true.sum(-1, keepdim=True).maximum(1e-4 * predicted.detach().sum(-1, keepdim=True))
-            share *= 2 * RELATIVE_EPS * weights[used].min()
-            denominator = torch.addcmul(true, torch.where(total > 0, total, 1.0), share.to(true))
+            denominator = torch.addcmul(true, torch.where(total > 0, total, 1.0), layout.floor)
         else:
-            denominator = true + (self.eps * share).to(true)
-        unused = (~pad(used, (1, 1))).nonzero()[:, 0].to(true.device)
-        mismatch = (predicted - true) / denominator.index_fill_(-1, unused, math.inf)
-        return mse_loss(mismatch, mismatch.new_zeros(()).expand_as(mismatch), reduction="sum") / (
-            len(target) * int(filled.sum())
-        )
+            denominator = true + layout.floor
+        mismatch = ((predicted - true) / denominator.index_fill_(-1, layout.unused, math.inf)).flatten()
+        return mismatch.dot(mismatch) / (len(target) * layout.count)
+
+
+class _ShellLayout(NamedTuple):
+    shells: Shells
+    count: int
+    floor: Tensor  # ε as it adds to each shell's sum; for the default ε, per unit of total power
+    unused: Tensor
+
+
+@lru_cache(16)
+@torch.inference_mode(False)
+def _shell_layout(
+    shape: tuple[int, ...],
+    count: int | None,
+    logarithmic: bool,
+    weighting: Callable[[Tensor], Tensor] | None,
+    eps: float | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _ShellLayout:
+    """λ and the number of modes cancel in the ratio of two shell means, except through ε."""
+    shells, sizes = mode_shells(Grid(shape), count, logarithmic)
+    weights = torch.ones_like(sizes) if weighting is None else weighting(shells.centres).detach()
+    used = (sizes > 0) & (weights != 0)
+    if not (used.any() and (weights >= 0).all()):
+        raise InputError("the shells' weights must not be negative, or all zero")
+    floor = torch.where(used, sizes / weights, 0.0) * (2 * RELATIVE_EPS * weights[used].min() if eps is None else eps)
+    unused = (~pad(used, (1, 1))).nonzero()[:, 0]
+    return _ShellLayout(shells, int((sizes > 0).sum()), pad(floor, (1, 1)).to(device, dtype), unused.to(device))
 
 
 def require_pair(prediction: Tensor, target: Tensor) -> None:

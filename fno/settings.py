@@ -145,7 +145,7 @@ class Training(Architecture):
 
 
 PRESET_RECIPES: dict[str, dict[str, Any]] = {
-    "forced-turbulence": {"width": 40, "layers": 10, "modes": 6, "latent_grid": 20},
+    "forced-turbulence": {"width": 40, "layers": 10, "modes": 6, "latent_grid": 20, "learning_rate": 4e-3},
     "decaying-turbulence": {"out_steps": 10, "width": 10, "modes": 31, "latent_grid": 64, "epochs": 15},
     "kolmogorov": {"out_steps": 2},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0},

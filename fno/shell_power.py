@@ -26,7 +26,7 @@ def mode_shells(grid: Grid, count: int | None = None, logarithmic: bool = False)
 
 def shell_power(fields: Tensor, shells: Shells) -> Tensor:
     """Σ ½|û|² in each shell, with the modes below and beyond the shells first and last. û is normalised by 1/N."""
-    power: Tensor = _ShellPower.apply(fields, shells)[0]
+    power: Tensor = (_ShellPower.apply if fields.requires_grad else _ShellPower.forward)(fields, shells)[0]
     return power
 
 
