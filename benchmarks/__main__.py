@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from matplotlib.ticker import LogLocator, NullFormatter
 from tabulate import tabulate
 from tqdm import tqdm
 
@@ -85,6 +86,9 @@ def draw(name: str, rows: list[Row], path: Path) -> None:
                 ]
                 panel.loglog(*zip(*points), "o-", label=solver_name)
             panel.set(xlabel="seconds", ylabel="relative error", title=row["case"].split(",")[0])
+            panel.xaxis.set_minor_formatter(NullFormatter())
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.xaxis.set_major_formatter("{x:g}")
         else:
             panel.plot(*zip(*row["curves"]), label=row["case"])
             panel.plot(8.97, 0.01286, "k*", label="peak at 512³")
@@ -109,7 +113,7 @@ def main() -> int:
     parser.add_argument(
         "--run",
         type=Path,
-        default=Path("runs/forced-turbulence"),
+        default=Path("runs/forced-turbulence-paper"),
         help="a spectral-refiner folder, for its model (default: %(default)s)",
     )
     parser.add_argument(
@@ -133,7 +137,7 @@ def main() -> int:
     ):
         for name in options.suites or SUITES:
             suite = SUITES[name]
-            print(f"\n## {name}\n{suite.rows.__doc__}\n", flush=True)
+            print(f"\n## {name}\n{' '.join((suite.rows.__doc__ or '').split())}\n", flush=True)
             rows = list(tqdm(suite.rows(bench), name, unit="row", leave=False))
             (options.out / f"{name}.json").write_text(json.dumps(rows, indent=1))
             print(
