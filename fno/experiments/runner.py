@@ -70,7 +70,7 @@ def _sines(folder: Path, seeds: int, jobs: int, device: torch.device) -> tuple[T
     axes.legend(frameon=False)
     save(figure, folder / "errors.png")
     table = {
-        run: {"error at the last step": errors[-1], "median over the last tenth": float(np.median(errors[-12:]))}
+        run: {"at half time": errors[len(errors) // 2], "at the last step": errors[-1]}
         for run, errors in histories.items()
     }
     return table, f"Errors are mean squares, over {sines.STEPS:,} steps."

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from fno.losses import FourierLoss
 from fno.objective import FFT_CUTOFF
-from fno.settings import Training
-from fno.training import new_optimizer, update
+from fno.training import update
 
 POINTS, WIDTH, LAYERS, STEPS, LEARNING_RATE = 200, 256, 6, 60_000, 3e-4
 RECORDS = 120
+COOL_DOWN = 0.1
+"""The share of the steps over which the rate falls to zero, so that the last error is not Adam's jitter."""
 WAVENUMBERS = range(5, 51, 5)
 
 
 def amplitude_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The paper's 1-D form of BSP: amplitudes of the unnormalised transform, with no shells and ε = 1."""
-    predicted, true = (torch.fft.rfft(values).abs() + 1 for values in (prediction, target))
+    """The paper's 1-D form of BSP: amplitudes of the unitary transform, with no shells and ε = 1."""
+    predicted, true = (torch.fft.rfft(values, norm="ortho").abs() + 1 for values in (prediction, target))
     return (1 - predicted / true).square().mean()
 
 
@@ -42,7 +43,7 @@ def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
     waves = torch.sin(2 * math.pi * torch.tensor(WAVENUMBERS) * x + phases)
     x, target = x.to(device), (waves @ torch.cat([rising, rising.flip(0)])).view(1, 1, -1).to(device)
     optimizer, (mu, term), errors = (
-        new_optimizer(network, Training(learning_rate=LEARNING_RATE)),
+        torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True),
         ADDED_TERMS[label],
         [],
     )
@@ -51,5 +52,6 @@ def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
         error = nn.functional.mse_loss(prediction, target)
         if step % max(1, steps // RECORDS) == 0:
             errors.append(error.item())
-        update(optimizer, error + mu * term(prediction, target) if term else error)
+        loss = error + mu * term(prediction, target) if term else error
+        update(optimizer, loss, min(1, (1 - step / steps) / COOL_DOWN))
     return errors
