@@ -126,12 +126,12 @@ class BinnedSpectralPowerLoss(nn.Module):
         else:
             denominator = true + layout.floor
         mismatch = ((predicted - true) / denominator.index_fill_(-1, layout.unused, math.inf)).flatten()
-        return mismatch.dot(mismatch) / (len(target) * layout.count)
+        return mismatch.dot(mismatch) / (len(target) * layout.filled)
 
 
 class _ShellLayout(NamedTuple):
     shells: Shells
-    count: int
+    filled: int
     floor: Tensor  # ε as it adds to each shell's sum; for the default ε, per unit of total power
     unused: Tensor
 
