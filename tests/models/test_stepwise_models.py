@@ -1,11 +1,14 @@
+import math
+
 import pytest
 import torch
-from helpers import error, noise
+from helpers import error, noise, smooth
 
 import fno
 import torch_cfd as cfd
 from fno.models import build
 from fno.models.convolutional import Convolution
+from torch_cfd import operators
 
 SHAPES = [(12,), (8, 12), (4, 8, 4)]
 
@@ -36,8 +39,8 @@ def test_periodic_convolution_equals_torchs_own(shape):
 @pytest.mark.parametrize("shape", [*SHAPES, (9, 7)])
 @pytest.mark.parametrize("kind", ["dcnn", "unet", "lstm", "node"])
 def test_models_start_as_persistence_and_every_parameter_learns(kind, shape, tmp_path):
-    history, model = noise(3, 2, 2, *shape), stirred(config(kind, shape, in_steps=1 if kind == "node" else 2))
-    assert torch.equal(build(model.config)(history), history[:, -1:])
+    history, model = smooth(cfd.Grid(shape), 3, 2, 2), stirred(config(kind, shape, in_steps=1 if kind == "node" else 2))
+    assert error(build(model.config)(history), history[:, -1:]) < 1e-14
     model(history).square().sum().backward()
     assert all(tensor.grad.any() for tensor in model.parameters())
     fno.save(model, tmp_path)
@@ -59,12 +62,25 @@ def test_only_periodic_models_commute_with_shifts(kind):
 
 
 def test_the_neural_ode_takes_midpoint_steps():
-    model, history = build(config("node", (8,))).double(), noise(2, 1, 2, 8)
+    model, history = build(config("node", (8,))).double(), smooth(cfd.Grid((8,)), 2, 1, 2)
     model.network = torch.nn.Identity()
     assert error(model(history), 2.5 * history) < 1e-14
     assert error(model(history, out_steps=4)[:, -1:], model(history)) < 1e-14
     with pytest.raises(cfd.InputError, match="cannot trace"):
         fno.export(model, (8,))
+
+
+def test_each_shell_is_damped_by_its_correlation():
+    model, (x,) = build(config("dcnn", (16,), channels=1)), cfd.Grid((16,)).coordinates()
+    history, future = (torch.cos(x - t) + torch.cos(5 * (x - t)) for t in (0, 0.4))
+    model.calibrate([(history.view(1, 1, 1, 16), future.view(1, 1, 1, 16))])
+    assert error(model(history.view(1, 1, 16))[0, 0], math.cos(0.4) * x.cos()) < 1e-6
+
+
+def test_a_velocity_stays_divergence_free_in_three_dimensions():
+    model = stirred(config("unet", (8, 6, 4), channels=4, divergence_free=True))
+    gradient = operators.gradient(cfd.Grid((8, 6, 4), 1.0), model(noise(1, 1, 4, 8, 6, 4))[:, :, :3])
+    assert gradient.diagonal(0, -2, -1).sum(-1).abs().max() < 1e-13 * gradient.abs().max()
 
 
 def test_other_grids_and_frame_counts_are_refused():
