@@ -92,6 +92,7 @@ def test_wrong_physics_and_wrong_paths_are_refused(run, dataset, model_folder):
         ("taylor-green", "--stepper rk2-cn"),
         ("forced-turbulence", "--form velocity"),
         ("taylor-green", "--scale paper"),
+        ("forced-turbulence", "--compare-loss h1+bsp"),
     ],
 )
 def test_the_pipeline_end_to_end(run, monkeypatch, preset, arguments):
@@ -108,6 +109,10 @@ def test_the_pipeline_end_to_end(run, monkeypatch, preset, arguments):
     }
     if "paper" in arguments:
         assert report["methods"]["refined, against the exact solution"]["error"][0] < 1e-6
+    if "bsp" in arguments:
+        plain, with_bsp = (report["methods"][f"ST-FNO{name}, 2 epochs"] for name in ("", " (h1+bsp)"))
+        refined = report["methods"]["ST-FNO (h1+bsp) + gauss-newton, h-1"]
+        assert plain["error"] != with_bsp["error"] and refined["spectrum"][0] < 1e-3 < with_bsp["spectrum"][0]
     times = {path: path.stat().st_mtime_ns for path in Path("here").glob("[!.]*.*")}
     run(line)
     assert times == {path: path.stat().st_mtime_ns for path in times}
