@@ -1,6 +1,7 @@
 """What the commands share. Nothing here loads torch, so that `--help` answers at once."""
 
 import argparse
+import io
 import re
 import signal
 import sys
@@ -67,6 +68,8 @@ class Parser(argparse.ArgumentParser):
 
     def run(self, arguments: Sequence[str] | None) -> int:
         """Call the chosen command, and turn the failures that users can mend into one line and an exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":  # a log file on Windows
+            sys.stdout.reconfigure(errors="backslashreplace")
         options = self.parse_args(arguments)
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:

@@ -163,6 +163,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         settings = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    if not settings:
+        raise InputError(f"{path} holds no settings")
     if "initial" in settings and settings["initial"] not in get_args(InitialKind):
         settings["initial"] = str(path.parent / Path(str(settings["initial"])).expanduser())
     return {name.replace("-", "_"): value for name, value in settings.items()}

@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 
 import h5py
@@ -60,6 +61,13 @@ def test_flags_override_a_toml_file_which_overrides_its_preset(run):
         assert data.read(0, 0, 1).abs().max().item() == pytest.approx(2)
 
 
+def test_an_output_that_takes_only_ascii_stops_nothing(run, monkeypatch):
+    log = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", log)
+    run(SMALL)
+    assert b"Wrote" in log.buffer.getvalue()
+
+
 @pytest.mark.parametrize("commits", [1, 2, 3])
 def test_a_stopped_run_continues_bit_for_bit(run, monkeypatch, commits):
     line = SMALL + " --forcing random-ring"
@@ -115,6 +123,7 @@ def test_plots(run, preset):
         ("kolmogorof", "unknown preset"),
         ("misspelt.toml", "no setting 'viscocity'"),
         ("broken.toml", "not valid TOML"),
+        ("empty.toml", "no settings"),
         ("nan.npy", "NaN"),
         ("two.npz", "--variable"),
         ("empty.mat", "empty, truncated"),
@@ -127,6 +136,7 @@ def test_bad_input_is_named_and_leaves_no_file(run, arguments, cause):
     Path("misspelt.toml").write_text("viscocity = 1")
     Path("broken.toml").write_text("viscosity = 0,1")
     Path("empty.mat").touch()
+    Path("empty.toml").touch()
     np.save("nan.npy", np.full((8, 8), np.nan))
     np.savez("two.npz", a=np.ones((8, 8)), b=np.ones((8, 8)))
     assert cause in run("torch-cfd simulate " + arguments, status=1)
