@@ -76,7 +76,8 @@ def _qr(models: Models) -> Figure | None:
         for number, (label, curves) in enumerate(models.items()):
             panel.contour(centres, centres, np.nan_to_num(curves[key]).T, levels, colors=f"C{number}", linewidths=1)
             panel.plot([], color=f"C{number}", label=label)
-        panel.plot(centres, -np.cbrt(27 / 4 * centres**2), "k:", linewidth=0.8)
+        r = np.linspace(-3, 3, 201)
+        panel.plot(r, -np.cbrt(27 / 4 * r**2), "k:", linewidth=0.8)
         panel.set(xlabel="$R$", ylabel="$Q$", xlim=(-3, 3), ylim=(-4, 6), title=f"filter width {key[3:]} L")
     axes[0].legend(frameon=False, fontsize="small")
     return figure

@@ -28,7 +28,7 @@ def new_figure(rows: int, columns: int, width: float = 3.2, height: float = 2.7)
 
 def save(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary:
-        figure.savefig(temporary)
+        figure.savefig(temporary, bbox_inches="tight")
 
 
 def draw_field(

@@ -60,11 +60,11 @@ def run_experiment(
 
 
 def _sines(folder: Path, seeds: int, jobs: int, device: torch.device) -> tuple[Table, str]:
-    runs = [(label, seed) for seed in range(seeds) for label in sines.ADDED_TERMS]
+    runs = [(label, seed) for seed in range(seeds) for label in sines.FITS]
     histories = _in_parallel({run: partial(_fitted, folder, run, sines.STEPS, device) for run in runs}, jobs)
     figure, ((axes,),) = new_figure(1, 1, width=5, height=3.3)
     for (label, seed), errors in histories.items():
-        colour, steps = f"C{list(sines.ADDED_TERMS).index(label)}", np.linspace(0, sines.STEPS, len(errors))
+        colour, steps = f"C{list(sines.FITS).index(label)}", np.linspace(0, sines.STEPS, len(errors))
         axes.semilogy(steps, errors, color=colour, linewidth=0.8, label=None if seed else label)
     axes.set(xlabel="step", ylabel="mean squared error")
     axes.legend(frameon=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from fno.losses import FourierLoss
 from fno.objective import FFT_CUTOFF
 from fno.training import update
 
-POINTS, WIDTH, LAYERS, STEPS, LEARNING_RATE = 200, 256, 6, 60_000, 3e-4
+POINTS, WIDTH, LAYERS, STEPS = 200, 256, 6, 60_000
 RECORDS = 120
 COOL_DOWN = 0.1
 """The share of the steps over which the rate falls to zero, so that the last error is not Adam's jitter."""
@@ -24,12 +25,20 @@ def amplitude_loss(prediction: Tensor, target: Tensor) -> Tensor:
     return (1 - predicted / true).square().mean()
 
 
-ADDED_TERMS: dict[str, tuple[float, Callable[[Tensor, Tensor], Tensor] | None]] = {
-    "MSE": (0, None),
-    "FFT": (1, FourierLoss(cutoff=FFT_CUTOFF)),
-    "BSP": (5, amplitude_loss),
+class Fit(NamedTuple):
+    """Adam on the mean squared error, plus `mu` times `term`."""
+
+    term: Callable[[Tensor, Tensor], Tensor] | None = None
+    mu: float = 0
+    rate: float = 3e-4
+
+
+FITS = {
+    "MSE": Fit(),
+    "FFT": Fit(FourierLoss(cutoff=FFT_CUTOFF), 1),
+    "BSP": Fit(amplitude_loss, 5),
+    "MSE, rate 1e-3": Fit(rate=1e-3),
 }
-"""Each with the μ that the paper found best for it."""
 
 
 def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
@@ -42,11 +51,8 @@ def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
     x, rising = torch.arange(POINTS)[:, None] / POINTS, torch.linspace(0.08, 1.2, len(WAVENUMBERS) // 2)
     waves = torch.sin(2 * math.pi * torch.tensor(WAVENUMBERS) * x + phases)
     x, target = x.to(device), (waves @ torch.cat([rising, rising.flip(0)])).view(1, 1, -1).to(device)
-    optimizer, (mu, term), errors = (
-        torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True),
-        ADDED_TERMS[label],
-        [],
-    )
+    (term, mu, rate), errors = FITS[label], []
+    optimizer = torch.optim.Adam(network.parameters(), rate, fused=True)
     for step in range(steps + 1):
         prediction = network(x).view_as(target)
         error = nn.functional.mse_loss(prediction, target)

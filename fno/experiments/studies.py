@@ -47,12 +47,13 @@ _KURAMOTO_SIVASHINSKY = Study(
 _KOLMOGOROV = Study(
     PRESETS["kolmogorov"].flow.but(form="velocity", frames=901),
     14,
-    {"model": "dcnn", "rollout": 4, "batch_size": 2, "epochs": 5, "held_out": 4, "validation": 2},
+    {"model": "dcnn", "rollout": 4, "batch_size": 2, "learning_rate": 8e-3, "epochs": 5}
+    | {"held_out": 4, "validation": 2},
     {
         "MSE": Variant(_MSE),
-        "BSP": Variant(_BSP),
+        "BSP": Variant(_BSP | {"learning_rate": 4e-3}),
         "MMD": Variant({"loss": "mse+mmd"}, 1),
-        "Sobolev": Variant({"loss": "mse+sobolev", "mu": 0.02}, 1),
+        "Sobolev": Variant({"loss": "mse+sobolev"}, 1),
         "neural ODE": Variant({"model": "node"}, 1),
         "multi-step-penalty ODE": Variant({"model": "mp-node"}, 1),
     },
@@ -62,17 +63,17 @@ _KOLMOGOROV = Study(
 _ISOTROPIC = Study(
     PRESETS["isotropic-turbulence"].flow.but(grid=48, viscosity=0.015, diffusivities=(0.015, 0.015), tolerance=1e-3),
     6,
-    {"model": "unet", "rollout": 3, "batch_size": 2, "epochs": 4, "held_out": 2, "validation": 1},
-    {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP, 1)},
+    {"model": "unet", "width": 32, "rollout": 3, "batch_size": 1, "learning_rate": 3e-3, "epochs": 5}
+    | {"held_out": 2, "validation": 1},
+    {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP | {"mu": 0.01}, 1)},
     30,
-    ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "total_variation"),
+    ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "relative_spectrum_error", "total_variation"),
 )
 
 
 def _paper_size(study: Study, preset: str, **training: Any) -> Study:
-    variants = {label: variant._replace(seeds=3) for label, variant in study.variants.items()}
-    flow = study.flow.but(**PRESETS[preset].published)
-    return replace(study, flow=flow, training=study.training | training, variants=variants)
+    variants = {label: Variant(variant.changes | training) for label, variant in study.variants.items()}
+    return replace(study, flow=study.flow.but(**PRESETS[preset].published), variants=variants)
 
 
 STUDIES = {
