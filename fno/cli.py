@@ -1,5 +1,6 @@
 """The `fno` command."""
 
+import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -120,7 +121,8 @@ def _evaluate_rollout(options: Namespace) -> None:
         options.model, options.data, options.out, options.rollout, options.samples, device, options.overwrite
     )
     print(f"Rollouts of {options.rollout} frames from {len(curves['bounded'])} unseen trajectories")
-    print(tabulate([(LABELS[name], value) for name, value in summary(curves).items()], floatfmt=".4g"))
+    rows = [(LABELS[name], None if math.isnan(value) else value) for name, value in summary(curves).items()]
+    print(tabulate(rows, floatfmt=".4g", missingval="-"))
     print(f"The numbers and figures are in {options.out}.")
 
 
