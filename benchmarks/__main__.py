@@ -18,7 +18,7 @@ from tqdm import tqdm
 from benchmarks import commands, losses, networks, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
-from torch_cfd.plots import new_figure, save
+from torch_cfd.plots.trajectory import new_figure, save
 
 
 class Suite(NamedTuple):

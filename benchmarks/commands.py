@@ -15,11 +15,11 @@ import torch
 from benchmarks.harness import Bench, Problem, Row
 from benchmarks.solver import initial_fields
 from fno import load
+from fno.data.windows import TrainingWindows, split
 from fno.settings import Training
-from fno.windows import TrainingWindows, split
 from torch_cfd.diagnostics import relative_error
-from torch_cfd.presets import PRESETS
-from torch_cfd.solver import solve
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.stepping.solver import solve
 from torch_cfd.storage import Dataset
 
 # The high-water mark comes from /proc, because getrusage would include the parent's memory at the fork.

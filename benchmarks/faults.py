@@ -32,8 +32,9 @@ COMMANDS = {
 
 def command(package: str, line: str) -> None:
     """Run in a child, with small batches and frequent commits, so that a short job has many stages."""
-    from data_gen import generation, importing
-    from fno import training
+    from data_gen import generation
+    from data_gen.formats import importing
+    from fno.training import loop as training
     from torch_cfd.storage import writer
 
     torch.set_num_threads(1)
@@ -96,7 +97,13 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50, help="stops that interrupt each command (default: 50)")
     parser.add_argument("--seed", type=int, default=0)
     options, failures = parser.parse_args(), 0
-    for module in ("finetune.job", "fno.training", "data_gen.importing", "torch_cfd.simulation", "torch._dynamo"):
+    for module in (
+        "finetune.job",
+        "fno.training.loop",
+        "data_gen.formats.importing",
+        "torch_cfd.runs.simulation",
+        "torch._dynamo",
+    ):
         importlib.import_module(module)  # so that the kills land in the work, and not in the imports
     random = np.random.default_rng(options.seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd import flows
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.grid import Grid
-from torch_cfd.settings import Physics
-from torch_cfd.solver import solve
+from torch_cfd.runs import flows
+from torch_cfd.runs.settings import Physics
+from torch_cfd.stepping.solver import solve
 
 Row = dict[str, Any]
 AGREEMENT = {torch.float32: 1e-4, torch.float64: 1e-9}

@@ -11,16 +11,16 @@ from torch import Tensor
 import finetune
 import fno
 from benchmarks.harness import Bench, Row
+from fno.losses.objective import Objective
 from fno.models import Forecaster, build
-from fno.objective import Objective
 from fno.settings import ModelConfig, Training
-from fno.training import new_optimizer, update
-from torch_cfd import flows
+from fno.training.loop import new_optimizer, update
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError
-from torch_cfd.presets import PRESETS
-from torch_cfd.solver import solve
+from torch_cfd.runs import flows
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.stepping.solver import solve
 
 
 def networks(bench: Bench) -> Iterator[Row]:

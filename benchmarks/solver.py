@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Bench, Problem, Row
-from torch_cfd import flows
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import BlowUpError
-from torch_cfd.presets import PRESETS
-from torch_cfd.settings import Flow
-from torch_cfd.solver import solve
+from torch_cfd.runs import flows
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.runs.settings import Flow
+from torch_cfd.stepping.solver import solve
 
 PEERS = {"exponax": "etdrk4", "jax-cfd": "rk2-cn", "torch-cfd": "rk2-cn"}
 SHAPES = [(64, 64), (96, 96), (250, 250), (256, 256), (384, 256), (512, 512), (1024, 1024)]

@@ -7,11 +7,12 @@ import torch
 
 from benchmarks.harness import Bench, Row
 from benchmarks.solver import initial_fields
-from torch_cfd import diagnostics, flows
+from torch_cfd import diagnostics
 from torch_cfd.grid import Grid
-from torch_cfd.integrator import Integrator
-from torch_cfd.presets import PRESETS
-from torch_cfd.solver import solve, trajectory
+from torch_cfd.runs import flows
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.solver import solve, trajectory
 
 STUDIES = {
     "forced-turbulence": (8.0, 8, (32, 40, 48, 64), 128),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_gen.settings import Import
-from torch_cfd.command_line import DATA, RUNS, Parser, given, user_path
-from torch_cfd.presets import PRESETS
-from torch_cfd.settings import Flow, Physics
+from torch_cfd._support.command_line import DATA, RUNS, Parser, given, user_path
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.runs.settings import Flow, Physics
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,7 +58,7 @@ def _generate(options: Namespace) -> None:
     preset = PRESETS[options.preset]
     flow = preset.flow.but(**(preset.published if options.published else {}) | given(options, Flow))
     from data_gen.generation import generate
-    from torch_cfd import cluster
+    from torch_cfd._support import cluster
 
     device = cluster.start(options.device)
     generate(
@@ -74,8 +74,8 @@ def _generate(options: Namespace) -> None:
 
 
 def _import(options: Namespace) -> None:
-    from data_gen.importing import import_file
-    from torch_cfd import cluster
+    from data_gen.formats.importing import import_file
+    from torch_cfd._support import cluster
 
     cluster.start("cpu")
     import_file(options.file, options.out, options.overwrite, **given(options, Import), **given(options, Physics))
@@ -97,7 +97,7 @@ def _check(options: Namespace) -> int:
 
 
 def _export(options: Namespace) -> None:
-    from data_gen.well import export_well
+    from data_gen.formats.well import export_well
 
     export_well(options.data, options.out, options.overwrite)
     print(f"Wrote {options.out}.")

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
-from torch_cfd import cluster, flows
+from torch_cfd._support import cluster
 from torch_cfd.errors import InputError
-from torch_cfd.recording import Recorder, flow_blueprint, sample_bytes, warn_if_unresolved
-from torch_cfd.settings import Flow
+from torch_cfd.runs import flows
+from torch_cfd.runs.recording import Recorder, flow_blueprint, sample_bytes, warn_if_unresolved
+from torch_cfd.runs.settings import Flow
 from torch_cfd.storage import Dataset, Piece, fill
 
 MOST_SAMPLES = 10**7

@@ -10,8 +10,8 @@ from tabulate import tabulate
 
 from torch_cfd.consistency import FAIL_ABOVE, FrameCheck
 from torch_cfd.errors import InputError
-from torch_cfd.settings import Physics
-from torch_cfd.solver import UNRESOLVED_TAIL
+from torch_cfd.runs.settings import Physics
+from torch_cfd.stepping.solver import UNRESOLVED_TAIL
 from torch_cfd.storage import Dataset
 from torch_cfd.storage.blueprint import digest
 from torch_cfd.storage.writer import progress

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import PositiveFloat
 
-from torch_cfd.settings import Listed, Settings
+from torch_cfd.runs.settings import Listed, Settings
 
 
 class Import(Settings):

@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 
 from torch_cfd.errors import InputError
 from torch_cfd.grid import rms, smooth_size
-from torch_cfd.integrator import Integrator, rows
-from torch_cfd.schedule import spans, steps_within
-from torch_cfd.stability import Stability
+from torch_cfd.stepping.integrator import Integrator, rows
+from torch_cfd.stepping.schedule import spans, steps_within
+from torch_cfd.stepping.stability import Stability
 
 MOST_STEPS = 10_000
 """Per interval."""

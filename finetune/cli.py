@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from finetune.experiments import EXPERIMENTS
+from finetune.pipeline.experiments import EXPERIMENTS
 from finetune.settings import Tuning
 from fno.settings import Training
-from torch_cfd.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd._support.command_line import DATA, MODEL, RUNS, Parser, given, user_path
 from torch_cfd.errors import InputError
 
 NOT_CONVERGED = 3
@@ -92,9 +92,9 @@ def _finetune(options: Namespace) -> int:
         raise InputError(f"samples must be at least 1; got {options.samples}")
     from finetune.forecasts import FileForecasts, Forecasts, ModelForecasts
     from finetune.job import estimate_dataset, refine_dataset
-    from fno.model_files import MODEL_FILE
-    from torch_cfd import cluster
-    from torch_cfd.files import require_distinct
+    from fno.io.model_files import MODEL_FILE
+    from torch_cfd._support import cluster
+    from torch_cfd._support.files import require_distinct
     from torch_cfd.storage import Dataset
 
     device = cluster.start(options.device)
@@ -120,8 +120,8 @@ def _pipeline(options: Namespace) -> int:
     )
     if options.compare_loss is not None:
         experiment = replace(experiment, compared_loss=Training(loss=options.compare_loss).loss)
-    from finetune.pipeline import run
-    from torch_cfd import cluster
+    from finetune.pipeline.run import run
+    from torch_cfd._support import cluster
 
     folder = options.out or RUNS / (options.preset + "-paper" * (options.scale == "paper"))
     return 0 if run(experiment, folder, cluster.start(options.device), options.overwrite) else NOT_CONVERGED

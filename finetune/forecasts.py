@@ -8,8 +8,8 @@ import torch
 
 from finetune.refinement import Refinement, refine, refine_frames
 from finetune.settings import Tuning
-from fno import model_files
-from fno.windows import unseen
+from fno.data.windows import unseen
+from fno.io import model_files
 from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
 from torch_cfd.storage.arrays import open_arrays

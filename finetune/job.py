@@ -14,13 +14,13 @@ from torch import Tensor
 from finetune.forecasts import Forecasts
 from finetune.refinement import Refinement
 from finetune.settings import Tuning
-from fno.evaluation import forecast_blueprint
-from torch_cfd import cluster
+from fno.evaluation.forecasts import forecast_blueprint
+from torch_cfd._support import cluster
+from torch_cfd._support.memory import require_memory
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, ResolutionWarning
-from torch_cfd.memory import require_memory
-from torch_cfd.solver import solve
+from torch_cfd.stepping.solver import solve
 from torch_cfd.storage import Dataset, Piece, fill
 from torch_cfd.storage.writer import progress
 

@@ -19,8 +19,8 @@ from torch_cfd.consistency import FrameCheck
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import rms
-from torch_cfd.integrator import Integrator
-from torch_cfd.schedule import Times
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.schedule import Times
 
 CHECKED_FRAMES = 2
 

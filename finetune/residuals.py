@@ -8,8 +8,8 @@ from finetune.bridge import Bridge
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
-from torch_cfd.integrator import Integrator
-from torch_cfd.schedule import Times, checked_times
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.schedule import Times, checked_times
 
 NORMS = ("h-1", "l2")
 BRIDGE_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}

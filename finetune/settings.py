@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from torch_cfd.settings import Settings, StepperName, Tolerance
+from torch_cfd.runs.settings import Settings, StepperName, Tolerance
 
 DEFAULT_ITERATIONS = {"gauss-newton": 30, "adam": 200, "lbfgs": 200}
 

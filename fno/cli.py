@@ -8,7 +8,7 @@ from typing import Any
 
 from fno.experiments.studies import STUDIES
 from fno.settings import Training
-from torch_cfd.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd._support.command_line import DATA, MODEL, RUNS, Parser, given, user_path
 from torch_cfd.errors import InputError
 
 
@@ -73,8 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(options: Namespace) -> None:
-    from fno.training import train
-    from torch_cfd import cluster
+    from fno.training.loop import train
+    from torch_cfd._support import cluster
 
     device = cluster.start(options.device)
     train(
@@ -92,10 +92,10 @@ def _evaluate(options: Namespace) -> None:
         return _evaluate_rollout(options)
     from tabulate import tabulate
 
-    from fno.evaluation import forecast_errors
-    from fno.model_files import load
-    from fno.windows import unseen
-    from torch_cfd import cluster
+    from fno.data.windows import unseen
+    from fno.evaluation.forecasts import forecast_errors
+    from fno.io.model_files import load
+    from torch_cfd._support import cluster
     from torch_cfd.storage import Dataset
 
     model = load(options.model, cluster.start(options.device))
@@ -113,8 +113,8 @@ def _evaluate(options: Namespace) -> None:
 def _evaluate_rollout(options: Namespace) -> None:
     from tabulate import tabulate
 
-    from fno.long_evaluation import LABELS, evaluate_rollout, summary
-    from torch_cfd import cluster
+    from fno.evaluation.long_rollouts import LABELS, evaluate_rollout, summary
+    from torch_cfd._support import cluster
 
     device = cluster.start(options.device)
     curves = evaluate_rollout(
@@ -135,7 +135,7 @@ def _experiment(options: Namespace) -> None:
             raise InputError("the sines take no --precision")
         study = replace(study, training=study.training | {"precision": options.precision})
     from fno.experiments.runner import run_experiment
-    from torch_cfd import cluster
+    from torch_cfd._support import cluster
 
     folder = options.out or RUNS / (f"bsp-{options.name}" + "-paper" * (options.scale == "paper"))
     device = cluster.start(options.device)
@@ -146,8 +146,8 @@ def _experiment(options: Namespace) -> None:
 def _predict(options: Namespace) -> None:
     if options.rollout is not None and options.out_steps is not None:
         raise InputError("a --rollout keeps the data's spacing, so it takes no --out-steps")
-    from fno.evaluation import predict
-    from torch_cfd import cluster
+    from fno.evaluation.forecasts import predict
+    from torch_cfd._support import cluster
 
     predict(
         options.model,
@@ -162,9 +162,9 @@ def _predict(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from fno.exporting import export
-    from fno.model_files import MODEL_FILE, load
-    from torch_cfd.files import require_writable
+    from fno.io.exporting import export
+    from fno.io.model_files import MODEL_FILE, load
+    from torch_cfd._support.files import require_writable
 
     require_writable(options.out, options.overwrite, options.model / MODEL_FILE)
     model = load(options.model)

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from torch_cfd.settings import Settings
+from torch_cfd.runs.settings import Settings
 
 FOURIER_MODELS = ("st-fno", "fno3d")
 SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}

@@ -8,7 +8,7 @@ import fno
 import fno.cli
 import torch_cfd.cli
 from data_gen import generate
-from torch_cfd.presets import PRESETS
+from torch_cfd.runs.presets import PRESETS
 
 settings.register_profile("seeded", derandomize=True, max_examples=15, deadline=None, database=None)
 settings.load_profile("seeded")

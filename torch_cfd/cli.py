@@ -4,9 +4,9 @@ from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 from typing import get_args
 
-from torch_cfd.command_line import RUNS, Parser, given, user_path
-from torch_cfd.presets import PRESETS
-from torch_cfd.settings import Flow, InitialKind
+from torch_cfd._support.command_line import RUNS, Parser, given, user_path
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.runs.settings import Flow, InitialKind
 
 SIMULATION = RUNS / "simulation.h5"
 PLOTS = ("fields", "spectra", "series", "animation")
@@ -56,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _simulate(options: Namespace) -> None:
-    from torch_cfd import cluster, simulation
+    from torch_cfd._support import cluster
+    from torch_cfd.runs import simulation
 
     flow, start = simulation.configure(options.source, given(options, Flow), options.variable, options.sample)
     simulation.simulate(
@@ -65,7 +66,7 @@ def _simulate(options: Namespace) -> None:
 
 
 def _plot(options: Namespace) -> None:
-    from torch_cfd.plots import plot_dataset
+    from torch_cfd.plots.trajectory import plot_dataset
 
     folder = options.out or options.data.with_name(f"{options.data.stem}-figures")
     for path in plot_dataset(options.data, folder, options.kinds, options.sample, options.format, options.overwrite):

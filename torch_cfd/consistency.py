@@ -12,10 +12,10 @@ from torch import Tensor
 
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError
-from torch_cfd.forcings import Forcing, as_forcings
+from torch_cfd.forcings.base import Forcing, as_forcings
 from torch_cfd.grid import rms
-from torch_cfd.integrator import Integrator
-from torch_cfd.solver import trajectory
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.solver import trajectory
 
 # A mismatch is the solver's miss of the next frame, as a share of the change between the two frames.
 EXAMINE_ABOVE = 2e-4

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
-from torch_cfd.integrator import quadratic_tendency
 from torch_cfd.operators import gradient
 from torch_cfd.shells import Shells
+from torch_cfd.stepping.integrator import quadratic_tendency
 
 QUANTITIES = ("energy", "enstrophy")
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd._support.memory import require_memory
 from torch_cfd.errors import InputError
-from torch_cfd.memory import require_memory
 
 Dealias = Literal["3/2", "2/3"]
 

@@ -17,16 +17,16 @@ import torch
 from tabulate import tabulate
 
 from data_gen.generation import generate
+from fno.evaluation.figures import FIGURES, draw_rollouts
+from fno.evaluation.long_rollouts import LABELS, Curves, evaluate_rollout, log_spectrum_error, summary
 from fno.experiments import sines
 from fno.experiments.studies import Study
-from fno.long_evaluation import LABELS, Curves, evaluate_rollout, log_spectrum_error, summary
-from fno.model_files import load
-from fno.rollout_figures import FIGURES, draw_rollouts
-from fno.training import train
-from torch_cfd import cluster
+from fno.io.model_files import load
+from fno.training.loop import train
+from torch_cfd._support import cluster
+from torch_cfd._support.files import exclusive, replacing, require_writable
 from torch_cfd.errors import InputError
-from torch_cfd.files import exclusive, replacing, require_writable
-from torch_cfd.plots import new_figure, save
+from torch_cfd.plots.trajectory import new_figure, save
 from torch_cfd.storage.writer import progress
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fno.losses import FourierLoss
-from fno.objective import FFT_CUTOFF
-from fno.training import update
+from fno.losses.fields import FourierLoss
+from fno.losses.objective import FFT_CUTOFF
+from fno.training.loop import update
 
 POINTS, WIDTH, LAYERS, STEPS = 200, 256, 6, 60_000
 RECORDS = 120

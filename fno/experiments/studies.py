@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torch_cfd.presets import PRESETS
-from torch_cfd.settings import Flow
+from torch_cfd.runs.presets import PRESETS
+from torch_cfd.runs.settings import Flow
 
 
 class Variant(NamedTuple):

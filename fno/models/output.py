@@ -10,7 +10,7 @@ import torch
 from scipy.interpolate import make_interp_spline
 from torch import Tensor, nn
 
-from fno.tensor_files import read_tensors, write_tensors
+from fno.io.tensor_files import read_tensors, write_tensors
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 

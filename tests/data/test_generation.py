@@ -11,9 +11,10 @@ from helpers import error
 
 import torch_cfd as cfd
 from data_gen import generation
-from torch_cfd import diagnostics, flows
-from torch_cfd.files import exclusive
-from torch_cfd.presets import PRESETS
+from torch_cfd import diagnostics
+from torch_cfd._support.files import exclusive
+from torch_cfd.runs import flows
+from torch_cfd.runs.presets import PRESETS
 from torch_cfd.storage import Dataset, Writer
 
 SMALL = "data-gen forced-turbulence --grid 24 --resolution 16 --warmup 1 --frames 4 --dtype float64"

@@ -13,7 +13,7 @@ import torch
 import xarray
 from helpers import TINY_MODEL, error, flags, noise
 
-from data_gen import importing
+from data_gen.formats import importing
 from torch_cfd.storage import Dataset
 
 SHAPE, SAMPLES, FRAMES = (12, 20), 3, 5

@@ -8,10 +8,10 @@ from helpers import TINY_MODEL, error, flags, noise
 
 import fno
 import torch_cfd as cfd
+from fno.evaluation.long_rollouts import rollout_curves, summary
 from fno.experiments import sines, studies
-from fno.long_evaluation import rollout_curves, summary
+from fno.losses.objective import Objective
 from fno.models import Forecaster
-from fno.objective import Objective
 from fno.settings import Training
 from torch_cfd.storage import Dataset
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import fno
 import torch_cfd as cfd
-from fno.evaluation import forecast_errors
+from fno.data.symmetries import Symmetries
+from fno.data.windows import TrainingWindows, split, unseen
+from fno.evaluation.forecasts import forecast_errors
 from fno.settings import Training
-from fno.symmetries import Symmetries
-from fno.windows import TrainingWindows, split, unseen
 from torch_cfd.storage import Dataset
 
 

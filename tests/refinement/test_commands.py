@@ -10,7 +10,7 @@ import pytest
 import xarray
 from helpers import TINY_MODEL, error
 
-from finetune.experiments import EXPERIMENTS, Experiment
+from finetune.pipeline.experiments import EXPERIMENTS, Experiment
 from finetune.settings import Tuning
 
 

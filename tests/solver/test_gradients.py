@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 import torch_cfd as cfd
-from torch_cfd.cpu import jit
-from torch_cfd.cuda import step_function
-from torch_cfd.integrator import Integrator
+from torch_cfd.backends.cpu import jit
+from torch_cfd.backends.cuda import step_function
+from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import torch_cfd as cfd
 from torch_cfd import diagnostics
-from torch_cfd.integrator import Integrator, quadratic_tendency
+from torch_cfd.stepping.integrator import Integrator, quadratic_tendency
 
 
 def test_advection_has_the_right_sign_axes_and_scale():

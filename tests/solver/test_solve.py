@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_cfd as cfd
-from torch_cfd.schedule import spans
+from torch_cfd.stepping.schedule import spans
 
 GRID = cfd.Grid((24, 20))
 FLOW = cfd.NavierStokes2D(GRID, 0.05, 0.1, cfd.Kolmogorov(2))
@@ -111,7 +111,8 @@ state = torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state(
 import torch_cfd as cfd
 cfd.solve(cfd.NavierStokes2D(cfd.Grid((24, 20)), 0.1), torch.zeros(24, 20), [0.1])
 assert state == (torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist())
-print([name for name in ("matplotlib", "h5py", "pydantic", "sympy", "torch_cfd.command_line") if name in sys.modules])
+heavy = ("matplotlib", "h5py", "pydantic", "sympy", "torch_cfd._support.command_line")
+print([name for name in heavy if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 

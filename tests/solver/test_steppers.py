@@ -7,7 +7,7 @@ import torch
 from helpers import error
 
 import torch_cfd as cfd
-from torch_cfd.settings import StepperName
+from torch_cfd.runs.settings import StepperName
 
 GRID = cfd.Grid((12, 12))
 X, Y = GRID.coordinates()

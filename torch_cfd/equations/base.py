@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torch_cfd.equations.quadratic import QuadraticTerm
 from torch_cfd.errors import InputError
-from torch_cfd.forcings import ForcingLike, Resampled, as_forcings, total_source
+from torch_cfd.forcings.base import ForcingLike, Resampled, as_forcings, total_source
 from torch_cfd.grid import Grid
-from torch_cfd.quadratic import QuadraticTerm
 
 Parameter = float | Tensor
 """A physical constant: a number, or a tensor that may require gradients and hold one value per sample."""

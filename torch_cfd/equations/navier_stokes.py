@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation, Parameter, require_dimensions
+from torch_cfd.equations.quadratic import QuadraticTerm, Symbols
 from torch_cfd.errors import InputError
-from torch_cfd.forcings import ForcingLike
+from torch_cfd.forcings.base import ForcingLike
 from torch_cfd.grid import Grid
 from torch_cfd.operators import curl_spectrum, solenoidal, velocity_symbols
-from torch_cfd.quadratic import QuadraticTerm, Symbols
 
 
 @dataclass(eq=False)

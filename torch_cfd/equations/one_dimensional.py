@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation, Parameter, require_dimensions
-from torch_cfd.forcings import ForcingLike
+from torch_cfd.equations.quadratic import QuadraticTerm
+from torch_cfd.forcings.base import ForcingLike
 from torch_cfd.grid import Grid
-from torch_cfd.quadratic import QuadraticTerm
 
 
 @dataclass(eq=False)

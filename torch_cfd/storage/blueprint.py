@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from torch import Tensor
 
-from torch_cfd.settings import Physics
+from torch_cfd.runs.settings import Physics
 
 FORMAT_VERSION = 1
 AXES = ("x", "y", "z")

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, explained
-from torch_cfd.flows import build_equation
-from torch_cfd.schedule import checked_times
-from torch_cfd.settings import Physics
+from torch_cfd.runs.flows import build_equation
+from torch_cfd.runs.settings import Physics
+from torch_cfd.stepping.schedule import checked_times
 from torch_cfd.storage.blueprint import AXES, COMPONENT_AXES, FORMAT_VERSION, Blueprint, digest
 
 

@@ -19,9 +19,9 @@ import h5py
 import numpy as np
 from tqdm import tqdm
 
-from torch_cfd import cluster
+from torch_cfd._support import cluster
+from torch_cfd._support.files import changed_settings, differences, exclusive, replacing, require_distinct
 from torch_cfd.errors import InputError
-from torch_cfd.files import changed_settings, differences, exclusive, replacing, require_distinct
 from torch_cfd.storage.blueprint import FORMAT_VERSION, Blueprint, Piece
 from torch_cfd.storage.reader import partial_path
 

@@ -1,0 +1,1 @@
+"""The `spectral-refiner` command: generate, train, refine, compare and draw."""

@@ -1,0 +1,1 @@
+"""Datasets as windows of history and future."""

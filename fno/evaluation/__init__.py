@@ -1,0 +1,1 @@
+"""Forecasts and rollouts of a trained model, and their scores."""

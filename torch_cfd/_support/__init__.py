@@ -1,0 +1,1 @@
+"""What the commands need besides mathematics: flags, clusters, files and memory."""

@@ -1,0 +1,105 @@
+"""In-place Fourier transforms of one line per vector lane.
+
+The inverse leaves the points in digit-reversed order and the forward transform takes them in that
+order. Pointwise products do not depend on the order, so nothing is ever permuted, and the product
+is formed in registers between the two. A library FFT offers neither.
+"""
+
+import cmath
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+
+from torch_cfd.backends.cpu.simd import Array, Complex, Function, Value
+
+Pointwise = Callable[[list[Complex]], list[Complex]]
+
+PASS_COSTS = {2: 0.8, 3: 0.85, 4: 0.9, 5: 1.2, 6: 1.3}
+LAST_PASS_COSTS = {2: 0.75, 3: 0.75, 4: 0.75, 5: 0.9, 6: 1.0, 8: 1.05}
+"""Measured time of one pass over a line, by radix. Larger ones run out of registers; the last needs no twiddles."""
+
+
+@cache
+def radices(size: int) -> tuple[int, ...]:
+    """The cheapest passes for a line of `size` points, which has no prime factor above 5."""
+    if size in LAST_PASS_COSTS:
+        return (size,)
+    plans = [(radix, *radices(size // radix)) for radix in PASS_COSTS if size % radix == 0]
+    return min(
+        plans, key=lambda plan: round(sum(map(PASS_COSTS.__getitem__, plan[:-1])) + LAST_PASS_COSTS[plan[-1]], 6)
+    )
+
+
+def transform(
+    code: Function, inputs: Sequence[Array], outputs: Sequence[Array], size: int, between: Pointwise | None = None
+) -> None:
+    """Transform the lines `inputs` to space, and the lines `outputs` back to modes, without scaling.
+
+    `between` maps the inputs' values at a point to the outputs'. Working depth first keeps each
+    part of a long line in the nearest cache.
+    """
+    radix = radices(size)[0]
+    stride = size // radix
+    if stride == 1:
+        values = [_dft([line.read(i) for i in range(radix)], +1) for line in inputs]
+        if between:
+            values = [list(line) for line in zip(*(between(list(point)) for point in zip(*values)))]
+        elif outputs:
+            values = [[line.read(i) for i in range(radix)] for line in outputs]
+        for line, points in zip(outputs or inputs, values):
+            for i, value in enumerate(_dft(points, -1) if outputs else points):
+                line.write(i, value)
+        return
+    for line in inputs:
+        _pass(code, line, radix, stride, +1)
+    for offset in code.loop(0, 2 * size, 2 * stride):
+        transform(code, [line + offset for line in inputs], [line + offset for line in outputs], stride, between)
+    for line in outputs:
+        _pass(code, line, radix, stride, -1)
+
+
+def _pass(code: Function, line: Array, radix: int, stride: int, sign: int) -> None:
+    """Butterflies followed by twiddle factors for the inverse (sign +1), and the reverse going forward."""
+    roots = [_root(j * q, radix * stride) for j in range(stride) for q in range(1, radix)]
+    table = code.constants([part for root in roots for part in (root.real, root.imag)])
+
+    def twiddled(value: Complex, j: Value, q: int) -> Complex:
+        index = j * (2 * radix - 2) + (2 * q - 2)
+        return value * Complex(table.broadcast(index), table.broadcast(index + 1) * sign) if q else value
+
+    for j in code.loop(0, stride):
+        start = line + 2 * j
+        values = [start.read(q * stride) if sign > 0 else twiddled(start.read(q * stride), j, q) for q in range(radix)]
+        for q, value in enumerate(_dft(values, sign)):
+            start.write(q * stride, twiddled(value, j, q) if sign > 0 else value)
+
+
+def _dft(values: list[Complex], sign: int) -> list[Complex]:
+    """Σ_j values[j] exp(sign 2πi jk/n), unrolled by Cooley–Tukey."""
+    n = len(values)
+    if n == 2:
+        return [values[0] + values[1], values[0] - values[1]]
+    if n in (3, 5):
+        return _odd_dft(values, sign)
+    outer = next(factor for factor in (4, 2, 3) if n % factor == 0 and factor < n)
+    inner = n // outer
+    parts = [_dft(values[j::outer], sign) for j in range(outer)]
+    sums = [_dft([part[k] * _root(sign * j * k, n) for j, part in enumerate(parts)], sign) for k in range(inner)]
+    return [sums[k % inner][k // inner] for k in range(n)]
+
+
+def _odd_dft(values: list[Complex], sign: int) -> list[Complex]:
+    n, halves = len(values), range(1, len(values) // 2 + 1)
+    even, odd = [values[j] + values[-j] for j in halves], [values[j] - values[-j] for j in halves]
+    result = [reduce(operator.add, even, values[0])] * n
+    for k in halves:
+        roots = [_root(sign * j * k, n) for j in halves]
+        cosines = reduce(operator.add, (value * root.real for value, root in zip(even, roots)), values[0])
+        sines = reduce(operator.add, (value * root.imag for value, root in zip(odd, roots))) * 1j
+        result[k], result[-k] = cosines + sines, cosines - sines
+    return result
+
+
+def _root(power: int, n: int) -> complex:
+    return cmath.exp(2j * math.pi * (power % n) / n)

@@ -1,0 +1,1 @@
+"""What drives a flow: sources, body forces and stirring."""

@@ -1,0 +1,1 @@
+"""Figures of fields and trajectories."""

@@ -1,0 +1,1 @@
+"""Time stepping: `solve`, the schemes, and the choice of steps."""
