@@ -135,7 +135,7 @@ class Dataset:
         )
         return build_equation(self.physics.but(**changes), *arguments)
 
-    def read(self, sample: int, start: int = 0, stop: int | None = None) -> Tensor:
+    def read(self, sample: int, start: int = 0, stop: int | None = None, gaps: bool = False) -> Tensor:
         start, stop, _ = slice(start, stop).indices(len(self.times))
         if stop > self.frames_written[sample]:
             raise InputError(f"sample {sample} of {self.path} is unfinished")
@@ -144,7 +144,7 @@ class Dataset:
             for v in self._variables.values()
         ]
         frames = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-        if not np.isfinite(frames).all():
+        if np.isinf(frames).any() if gaps else not np.isfinite(frames).all():
             raise InputError(f"sample {sample} of {self.path} holds NaN or infinite values")
         return torch.from_numpy(frames).squeeze(1)
 
@@ -153,12 +153,12 @@ class Dataset:
         """A number for each sample that is the same in every file that holds this trajectory."""
         if "trajectory" in self.file:
             return self.file["trajectory"][:]
-        return np.array([digest(self.read(sample, 0, 1).float().numpy()) for sample in range(self.samples)])
+        return np.array([digest(self.read(sample, 0, 1, gaps=True).float().numpy()) for sample in range(self.samples)])
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells datasets apart, wherever they lie, by their description and each sample's last frame."""
-        last_frames = (digest(self.read(sample, -1).numpy()) for sample in range(self.samples))
+        last_frames = (digest(self.read(sample, -1, gaps=True).numpy()) for sample in range(self.samples))
         arrays = [self.file[name][:] for name in ("source", "viscosity") if name in self.file]
         return f"{digest(self.physics.model_dump() if self.physics else {}, self.times, *arrays, *last_frames):016x}"
 
