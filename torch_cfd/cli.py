@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from torch_cfd._support.command_line import RUNS, Parser, given, user_path
+from torch_cfd._support.flags import name_or_path
 from torch_cfd.runs.presets import PRESETS
 from torch_cfd.runs.settings import Flow, InitialKind
 
@@ -26,10 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     simulate.add_argument(
         "--initial",
+        type=name_or_path,
         default=SUPPRESS,
         help="a .mat, .npy, .npz or .h5 field, a dataset to continue from its last frame, or a kind: "
         f"{', '.join(get_args(InitialKind))}",
     )
+    simulate.add_argument("--preset", default=SUPPRESS, help="the preset that a file's settings change")
     simulate.add_argument("--variable", help="the array to take, where the initial field's file has several")
     simulate.add_argument(
         "--sample", type=int, default=0, help="which random initial field, or which sample of a dataset (default: 0)"
@@ -59,7 +62,10 @@ def _simulate(options: Namespace) -> None:
     from torch_cfd._support import cluster
     from torch_cfd.runs import simulation
 
-    flow, start = simulation.configure(options.source, given(options, Flow), options.variable, options.sample)
+    changes = given(options, Flow)
+    if "preset" in options:
+        changes["preset"] = options.preset
+    flow, start = simulation.configure(options.source, changes, options.variable, options.sample)
     simulation.simulate(
         flow, options.out, start, options.sample, cluster.start(options.device), options.overwrite, options.extend
     )
