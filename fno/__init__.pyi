@@ -9,5 +9,6 @@ from .losses.fields import SobolevLoss as SobolevLoss
 from .models.fno3d import FNO3d as FNO3d
 from .models.output import SpectralOutput as SpectralOutput
 from .models.stfno import STFNO as STFNO
+from .models.wrapped import wrap as wrap
 from .settings import ModelConfig as ModelConfig
 from .training.loop import train as train

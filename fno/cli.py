@@ -1,14 +1,16 @@
 """The `fno` command."""
 
 import math
-from argparse import Namespace
+from argparse import Action, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fno.experiments.studies import STUDIES
 from fno.settings import Training
 from torch_cfd._support.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd._support.plugins import is_reference
 from torch_cfd.errors import InputError
 
 
@@ -70,6 +72,42 @@ def main(arguments: Sequence[str] | None = None) -> int:
     experiment.add_output(None, "the folder for everything (default: runs/bsp-NAME, or runs/bsp-NAME-paper)")
     experiment.add_device()
     return parser.run(arguments)
+
+
+def add_model(parser: Any) -> None:
+    """Give a command `--model`, which `chosen_model` reads.
+
+    Args:
+        parser: The command's parser, or a group of it.
+    """
+    parser.add_argument(
+        "--model",
+        action=_ModelAction,
+        type=user_path,
+        default=MODEL,
+        metavar="FOLDER",
+        help="a model folder (default: %(default)s). For your own network, also give --model package.module:factory",
+    )
+    parser.set_defaults(factory=None)
+
+
+class _ModelAction(Action):
+    """Keeps a folder in `model`, and the name of a factory in `factory`."""
+
+    def __call__(self, parser: Any, options: Namespace, value: Any, option_string: str | None = None) -> None:
+        if is_reference(str(value)) and not value.exists():
+            options.factory = str(value)
+        else:
+            options.model = value
+
+
+def chosen_model(options: Namespace) -> tuple[Path, str | None]:
+    """The model's folder, and "package.module:factory" if it was given.
+
+    Args:
+        options: What a parser with `add_model` has read.
+    """
+    return options.model, options.factory
 
 
 def _train(options: Namespace) -> None:

@@ -1,5 +1,6 @@
 """What describes a model and its training. It loads no torch."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,6 +16,19 @@ from pydantic import (
 from torch_cfd.runs.settings import Settings
 
 FOURIER_MODELS = ("st-fno", "fno3d")
+CUSTOM = "custom"
+"""The name of a user's own module or loss function in the settings."""
+MODEL_SETTINGS = {
+    "st-fno": ("width", "layers", "modes", "time_modes", "latent_grid", "latent_steps"),
+    "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid"),
+    "dcnn": ("width", "layers", "residual"),
+    "unet": ("width", "layers", "residual"),
+    "lstm": ("width", "layers", "residual"),
+    "node": ("width", "layers"),
+    "mp-node": ("width", "layers"),
+    CUSTOM: (),
+}
+"""The sizes that each model has, besides its numbers of frames. It refuses the others."""
 SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
 LEADING_LOSSES = ("mse", *SOBOLEV_ORDERS, "sobolev", "relative-fft", "relative-sobolev")
 ADDED_LOSSES = ("bsp", "fft", "mmd")
@@ -22,10 +36,10 @@ ADDED_LOSSES = ("bsp", "fft", "mmd")
 
 
 class Architecture(Settings):
-    """The sizes of a network."""
+    """The sizes of a network. `MODEL_SETTINGS` says which of them each model has."""
 
-    model: Literal["st-fno", "fno3d", "dcnn", "unet", "lstm", "node", "mp-node"] = "st-fno"
-    """The network. st-fno and fno3d are 2-D; the default is lstm for 1-D data and unet for 3-D."""
+    model: Literal["st-fno", "fno3d", "dcnn", "unet", "lstm", "node", "mp-node", "custom"] = "st-fno"
+    """The network. custom stands for a user's own module."""
     in_steps: PositiveInt = 10
     """Input frames."""
     out_steps: PositiveInt = 40
@@ -35,19 +49,22 @@ class Architecture(Settings):
     layers: PositiveInt = 4
     """Spectral convolutions, dilated blocks, UNet levels or LSTM layers."""
     residual: bool = True
-    """Let dcnn, unet and lstm predict the change since the last frame, and not the frame itself."""
+    """For dcnn, unet and lstm: predict the change since the last frame, and not the frame itself."""
     modes: PositiveInt = 12
-    """Each spectral convolution keeps the modes from -N to N in space."""
+    """For the FNOs: each spectral convolution keeps the modes from -N to N in space."""
     time_modes: PositiveInt = 5
-    """Frequencies that it keeps in time."""
+    """For the FNOs: frequencies that it keeps in time."""
     latent_steps: PositiveInt = 10
-    """Time steps of ST-FNO's latent field."""
+    """For st-fno: time steps of the latent field."""
     latent_grid: PositiveInt | None = None
-    """Points per axis of an FNO's latent field, whatever the data's grid. By default about 8/3 of --modes."""
+    """For the FNOs: points per axis of the latent field. By default it follows the data's spectrum, or is about 8/3
+    of a given --modes.
+    """
 
     @property
     def latent_shape(self) -> tuple[int, int]:
-        size = self.latent_grid or 4 * -(-2 * self.modes // 3)
+        """The grid on which an FNO computes."""
+        size = self.latent_grid or 4 * math.ceil(2 * self.modes / 3)
         return size, size
 
     @model_validator(mode="after")
@@ -61,23 +78,30 @@ class ModelConfig(Architecture):
     """A network's sizes, and the data that it is made for."""
 
     channels: PositiveInt = 1
+    """Fields in a frame, with each component counted."""
     spacing: PositiveFloat = 1.0
     """The time between input frames."""
     length: tuple[PositiveFloat, ...] = (1.0, 1.0)
+    """The sides of the box."""
     shape: tuple[PositiveInt, ...] = (64, 64)
-    """The training grid. Only the Fourier models run on others."""
+    """The training grid. Of our models, only the FNOs run on others."""
     periodic: bool = True
+    """Whether the fields wrap around the box."""
     divergence_free: bool = False
     """Whether the first channels are a velocity, which the output keeps divergence-free."""
     encoding_channels: NonNegativeInt = 0
     """Fixed fields that tell the network where it is, such as the forcing."""
+    standardised: bool = False
+    """Whether the network and its losses see each channel without its mean, in units of its deviation."""
 
     @property
     def horizon(self) -> float:
+        """The time from the last input frame to the last output frame."""
         return self.out_steps * self.spacing
 
     @property
     def ndim(self) -> int:
+        """The number of space dimensions."""
         return len(self.length)
 
 

@@ -41,7 +41,13 @@ def split(data: Dataset, validation: int | None = None, held_out: int | None = N
     return Split(rows[:training], rows[end - validation : end], rows[total - held_out :])
 
 
-def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> list[int]:
+class Unseen(list[int]):
+    """Rows of a dataset, which are new to a model from the frame `start` on."""
+
+    start = 0
+
+
+def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> Unseen:
     """The samples that played no part in the model's training, after checking that it fits the data."""
     config = model.config
     if len(data.shape) != config.ndim or data.channels != config.channels:
@@ -66,7 +72,7 @@ def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> list[in
         raise InputError(
             f"the model was trained on every trajectory of {data.path}. Generate others with another --seed."
         )
-    return rows[:most]
+    return Unseen(rows[:most])
 
 
 def batch_size(data: Dataset) -> int:
@@ -74,9 +80,11 @@ def batch_size(data: Dataset) -> int:
     return max(1, min(8, BATCH_POINTS // math.prod(data.shape)))
 
 
-def first_windows(data: Dataset, rows: Sequence[int], in_steps: int, out_steps: int = 0) -> tuple[Tensor, Tensor]:
+def first_windows(
+    data: Dataset, rows: Sequence[int], in_steps: int, out_steps: int = 0, start: int = 0
+) -> tuple[Tensor, Tensor]:
     """(history, future) from the start of each trajectory."""
-    frames = torch.stack([data.read(row, 0, in_steps + out_steps) for row in rows])
+    frames = torch.stack([data.read(row, start, start + in_steps + out_steps) for row in rows])
     return frames[:, :in_steps], frames[:, in_steps:]
 
 

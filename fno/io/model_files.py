@@ -2,60 +2,122 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor, nn
 
-from fno.io.tensor_files import read_tensors, write_tensors
-from fno.models import Forecaster, build
+from fno.io.tensor_files import read_tensors, weights_of, write_tensors
+from fno.models import Forecaster, Wrapped, as_forecaster, build
 from fno.models.output import SpectralOutput
-from fno.settings import ModelConfig
+from fno.models.wrapped import Factory, made_by
+from fno.settings import CUSTOM, ModelConfig
 from torch_cfd.errors import InputError
 
-MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
+MODEL_FILE = "model.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+SEEN_FRAMES = "provenance/seen_frames"
 
 
-def save(model: Forecaster, folder: Path | str, overwrite: bool = False) -> None:
-    """Store the weights, the constructor's arguments and the provenance in one file."""
+def save(model: nn.Module, folder: Path | str, overwrite: bool = False) -> None:
+    """Store the weights, the configuration and the provenance in one file.
+
+    Args:
+        model: One of ours, or a module that `train`, `load` or `wrap` has described.
+        folder: Where to write model.safetensors.
+        overwrite: Replace a model that is there.
+    """
     path = Path(folder) / MODEL_FILE
     if path.exists() and not overwrite:
         raise InputError(f"{folder} already holds a model; pass overwrite=True to replace it")
-    write_tensors(
-        path,
-        "model",
-        model.state_dict(),
-        {"config": model.config.model_dump(), "provenance": model.provenance},
-        locked=True,
-    )
+    forecaster = as_forecaster(model)
+    tensors, extra_state = weights_of(forecaster)
+    if forecaster.seen_frames is not None:
+        tensors[SEEN_FRAMES] = torch.from_numpy(forecaster.seen_frames)
+    description = {"config": forecaster.config.model_dump(), "provenance": forecaster.provenance}
+    if isinstance(forecaster, Wrapped):
+        description |= {"module": {"name": type(forecaster.module).__name__, "extra_state": extra_state}}
+    write_tensors(path, "model", tensors, description, locked=True)
 
 
-def load(folder: Path | str, device: torch.device | str = "cpu") -> Forecaster:
-    """The model in a folder, ready for inference."""
-    path = _model_path(Path(folder))
+def load(
+    folder: Path | str, device: torch.device | str = "cpu", model: nn.Module | Factory | str | None = None
+) -> Forecaster:
+    """Read a model, ready for inference. Nothing that the file names is imported or run.
+
+    Args:
+        folder: A model folder, or the file in it.
+        device: Where to put the model.
+        model: For a user's own network only: a module of the same build, which takes the stored weights;
+            or a function that makes one; or such a function's name, as "package.module:factory".
+    """
+    path = model_path(Path(folder))
     tensors, description = read_tensors(path, "model")
+    seen_frames = tensors.pop(SEEN_FRAMES, None)
     try:
-        model = build(ModelConfig.model_validate(description["config"]))
-        if "output.bias" in tensors:  # fine-tuning widens it
-            model.output = SpectralOutput(tensors["output.weight"], tensors["output.bias"])
-        model.to(next(iter(tensors.values())).dtype).load_state_dict(tensors)
-    except (ValidationError, RuntimeError, KeyError, StopIteration) as error:
-        raise InputError(f"the weights in {path} do not fit its description: {error}") from None
-    model.provenance = description["provenance"]
-    return model.to(device).eval()
+        config = ModelConfig.model_validate(description["config"])
+        provenance = dict(description["provenance"])
+    except (ValidationError, KeyError, TypeError) as error:
+        raise InputError(f"the description in {path} is not valid: {error}") from None
+    module = description.get("module", {})
+    if config.model == CUSTOM and model is None:
+        raise InputError(
+            f"{path} holds the weights of a {module.get('name', 'module')}, whose code it does not hold. Name a "
+            "function that makes one with --model FOLDER package.module:factory, or pass model=module to fno.load."
+        )
+    if config.model != CUSTOM and model is not None:
+        raise InputError(f"{path} holds our {config.model}, which needs no module or factory")
+    forecaster = build(config) if model is None else Wrapped(config, made_by(model, config))
+    try:
+        _set_weights(forecaster, tensors, module.get("extra_state", {}))
+    except (RuntimeError, KeyError, StopIteration) as error:
+        raise InputError(f"the weights in {path} do not fit the model: {error}") from None
+    forecaster.provenance = provenance
+    forecaster.seen_frames = None if seen_frames is None else seen_frames.numpy()
+    if isinstance(forecaster, Wrapped):
+        forecaster.remember()
+    return forecaster.to(device).eval()
+
+
+def open_model(folder: Path, device: torch.device | str, factory: str | None = None) -> Forecaster:
+    """`load`, for what `fno.cli.chosen_model` returns.
+
+    Args:
+        folder: A model folder.
+        device: Where to put the model.
+        factory: "package.module:factory" for a user's own network.
+    """
+    return load(folder, device, factory)
 
 
 def fingerprint(folder: Path) -> str:
-    with _model_path(folder).open("rb") as file:
+    """A hash of a stored model.
+
+    Args:
+        folder: A model folder, or the file in it.
+    """
+    with model_path(folder).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _model_path(folder: Path) -> Path:
+def model_path(folder: Path) -> Path:
+    """The file of a finished model.
+
+    Args:
+        folder: A model folder, or that file itself.
+    """
     path = folder if folder.is_file() else folder / MODEL_FILE
-    if not path.exists():
-        unfinished = (folder / CHECKPOINT_FILE).exists()
-        raise InputError(
-            f"the training in {folder} is unfinished; run it again"
-            if unfinished
-            else f"there is no model in {folder}; `fno train` makes one"
-        )
-    return path
+    if path.exists():
+        return path
+    if (folder / CHECKPOINT_FILE).exists():
+        raise InputError(f"the training in {folder} is unfinished; run it again")
+    raise InputError(f"there is no model in {folder}; `fno train` makes one")
+
+
+def _set_weights(model: Forecaster, tensors: dict[str, Tensor], extra_state: dict[str, Any]) -> None:
+    if not isinstance(model, Wrapped):
+        if "output.bias" in tensors:  # fine-tuning widens it
+            model.output = SpectralOutput(tensors["output.weight"], tensors["output.bias"])
+        model.to(next(iter(tensors.values())).dtype)
+    model.load_state_dict(tensors | extra_state)

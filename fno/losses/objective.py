@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fno.evaluation.rollouts import advanced
 from fno.losses.fields import BinnedSpectralPowerLoss, FourierLoss, MMDLoss, SobolevLoss
-from fno.models.base import CALIBRATION_BATCHES, Forecaster
+from fno.models.base import Forecaster
+from fno.models.scaling import CALIBRATION_BATCHES
 from fno.settings import SOBOLEV_ORDERS, Training
 
 FFT_CUTOFF = 0.25

@@ -10,9 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
+from fno.settings import ModelConfig
+
+INITIAL_GAIN = 0.05
+"""The spectral weights start small, so that a deep stack starts near its pointwise part."""
+
 
 class SpectralConvolution(nn.Module):
-    """A complex channel-mixing matrix for each mode with |kx|, |ky| ≤ `modes` and |kt| < `time_modes`."""
+    """A complex channel-mixing matrix for each mode of a latent field (x, y, time, batch, channel).
+
+    Args:
+        width: The number of channels.
+        shape: The field's sizes in x, y and time.
+        modes: It keeps |kx|, |ky| ≤ `modes`.
+        time_modes: It keeps |kt| < `time_modes`, as far as the field has them.
+    """
 
     along_x: Tensor
     along_y: Tensor
@@ -22,7 +34,8 @@ class SpectralConvolution(nn.Module):
 
     def __init__(self, width: int, shape: tuple[int, int, int], modes: int, time_modes: int) -> None:
         super().__init__()
-        (nx, ny, steps), frequency = shape, min(time_modes - 1, (shape[2] - 1) // 2)
+        nx, ny, steps = shape
+        frequency = min(time_modes - 1, (steps - 1) // 2)
         along_x = _fourier_matrix(range(modes + 1), nx)[:, :, 0].flatten(0, 1)
         along_y = _fourier_matrix(range(-modes, modes + 1), ny).flatten(2).flatten(0, 1)
         along_time = _fourier_matrix(range(-frequency, frequency + 1), steps).flatten(2)
@@ -37,31 +50,53 @@ class SpectralConvolution(nn.Module):
         for name, matrix in matrices.items():
             self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
         count = (modes + 1) * (2 * modes + 1) * (2 * frequency + 1)
-        self.real, self.imag = (nn.Parameter(torch.randn(count, width, width) * 0.05 / width**0.5) for _ in range(2))
+        self.real = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
+        self.imag = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
 
     def forward(self, latent: Tensor) -> Tensor:
+        """Convolve `latent` (x, y, time, batch, channel) into a field of the same shape."""
         nx, _, _, batch, width = latent.shape
+        x_modes = len(self.along_x) // 2  # each has a row for its real part and one for its imaginary part
+        space_modes = x_modes * len(self.along_y) // 2
+
         spectrum = self.along_x @ latent.reshape(nx, -1)
-        spectrum = _along(self.along_y, spectrum, len(self.along_x) // 2)
-        lines = len(self.along_x) * len(self.along_y) // 4
-        plain, turned = (_along(m, spectrum, lines).view(-1, 2 * batch, width) for m in (self.along_time, self.times_i))
-        mixed = torch.baddbmm(torch.bmm(plain, self.real), turned, self.imag)
-        spectrum = _along(self.along_y.T, _along(self.along_time.T, mixed, lines), len(self.along_x) // 2)
+        spectrum = _along(self.along_y, spectrum, x_modes)
+        plain = _along(self.along_time, spectrum, space_modes).view(-1, 2 * batch, width)
+        times_i = _along(self.times_i, spectrum, space_modes).view(-1, 2 * batch, width)
+
+        mixed = torch.baddbmm(torch.bmm(plain, self.real), times_i, self.imag)
+
+        spectrum = _along(self.along_time.T, mixed, space_modes)
+        spectrum = _along(self.along_y.T, spectrum, x_modes)
         return (self.back_x @ spectrum.view(len(self.along_x), -1)).view(latent.shape)
 
 
 class FourierLayer(nn.Module):
-    """v ← v + B GELU(Kv + Av)/2, with K a spectral convolution, and A and B pointwise."""
+    """v ← v + B GELU(Kv + Av)/2, with A and B pointwise, and K the `SpectralConvolution` of these arguments."""
 
     def __init__(self, width: int, shape: tuple[int, int, int], modes: int, time_modes: int) -> None:
         super().__init__()
         self.convolution = SpectralConvolution(width, shape, modes, time_modes)
-        self.skip, self.mix = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+        self.skip = nn.Linear(width, width)
+        self.mix = nn.Linear(width, width, bias=False)
 
     def forward(self, latent: Tensor) -> Tensor:
+        """Update `latent` (x, y, time, batch, channel)."""
         points = latent.flatten(0, -2)
         hidden = gelu(self.skip(points).add_(self.convolution(latent).flatten(0, -2)))
         return torch.addmm(points, hidden, self.mix.weight.T, alpha=0.5).view(latent.shape)
+
+
+def fourier_layers(config: ModelConfig, steps: int) -> nn.Sequential:
+    """The stack of layers of an FNO.
+
+    Args:
+        config: Its sizes.
+        steps: The latent field's time steps.
+    """
+    shape = (*config.latent_shape, steps)
+    layers = [FourierLayer(config.width, shape, config.modes, config.time_modes) for _ in range(config.layers)]
+    return nn.Sequential(*layers)
 
 
 def _along(matrix: Tensor, array: Tensor, leading: int) -> Tensor:
@@ -72,5 +107,6 @@ def _along(matrix: Tensor, array: Tensor, leading: int) -> Tensor:
 def _fourier_matrix(modes: range, points: int) -> Tensor:
     """The unitary transform as real numbers: (mode, part of the output, part of the input, point)."""
     angle = 2 * math.pi / points * torch.outer(torch.tensor(modes), torch.arange(points)).double()
-    cos, sin = angle.cos(), angle.sin()
-    return torch.stack([torch.stack([cos, sin], 1), torch.stack([-sin, cos], 1)], 1) / math.sqrt(points)
+    real_part = torch.stack([angle.cos(), angle.sin()], 1)
+    imaginary_part = torch.stack([-angle.sin(), angle.cos()], 1)
+    return torch.stack([real_part, imaginary_part], 1) / math.sqrt(points)

@@ -1,6 +1,5 @@
-"""ST-FNO's last layer: linear, spectral, and defined at every time and resolution."""
+"""The last layer that fine-tuning changes: linear, spectral, and defined at every time and resolution."""
 
-import copy
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -16,48 +15,80 @@ from torch_cfd.grid import Grid
 
 BIAS_UNIT = 2.0**-10
 """The bias is stored in this unit, so that one learning rate suits it and the weights."""
+SPLINE_DEGREE = 5
 
 
 class SpectralOutput(nn.Module):
-    """Turns the latent steps into the change since the last input frame.
+    """Turns the latent steps into the change since the last input frame, on a grid of one to three dimensions.
 
     Each mode has a complex weight from every latent step to every knot, and a bias at every knot.
     The knots divide the horizon evenly, and a quintic spline that starts at zero joins them.
+
+    Args:
+        weight: (knot, latent step, 1, *modes, 2), with the real and imaginary parts last.
+        bias: (its own knots, channel, *its own modes, 2), in units of `BIAS_UNIT`.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        """`weight` is (knot, latent step, 1, *modes, 2), and `bias` (its own knots, channel, *its own modes, 2)."""
         super().__init__()
-        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(bias)
 
     @classmethod
     def untrained(cls, steps: int, channels: int, grid: Grid) -> Self:
+        """A layer that passes latent step j to knot j, scaled by its share of the horizon.
+
+        Args:
+            steps: The number of latent steps, and of knots.
+            channels: Fields in a frame.
+            grid: The latent grid.
+        """
+        ramp = torch.eye(steps) * torch.arange(1, steps + 1) / steps
         weight = torch.zeros(steps, steps, 1, *grid.spectral_shape, 2)
-        weight[..., 0] = (torch.eye(steps) * torch.arange(1, steps + 1) / steps)[..., None, None, None]
+        weight[..., 0] = ramp.view(steps, steps, 1, *[1] * grid.ndim)
         return cls(weight, torch.zeros(steps, channels, *grid.spectral_shape, 2))
 
     def forward(self, latent: Tensor, out_steps: int, grid: Grid) -> Tensor:
-        """From spectra (batch, latent step, channel, *modes) to (batch, out_steps, channel, *grid's modes)."""
+        """The spectra (batch, out_steps, channel, *modes) of the change.
+
+        Args:
+            latent: Spectra (batch, latent step, channel, *the weight's modes).
+            out_steps: Even times over the horizon.
+            grid: The grid whose modes the result has.
+        """
         knots = (torch.view_as_complex(self.weight) * latent[:, None]).sum(2)
-        change, bias = _interpolated(knots, out_steps), _interpolated(torch.view_as_complex(self.bias)[None], out_steps)
-        if bias.shape[-2:] == change.shape[-2:]:
+        change = _interpolated(knots, out_steps)
+        bias = _interpolated(torch.view_as_complex(self.bias)[None], out_steps)
+        if bias.shape[-grid.ndim :] == change.shape[-grid.ndim :]:
             return grid.retain(change.add(bias, alpha=BIAS_UNIT))
         return grid.retain(change).add(grid.retain(bias), alpha=BIAS_UNIT)
 
     def widened(self, change: Tensor, grid: Grid) -> Self:
-        """A copy whose output grows by `change` (frame, channel, *modes), with a bias for each frame and mode of
-        `grid`.
+        """A copy with a bias for each frame and mode, whose output is larger by `change`.
+
+        Args:
+            change: Spectra (frame, channel, *modes).
+            grid: The grid whose modes get a bias.
         """
-        bias = grid.retain(_interpolated(torch.view_as_complex(self.bias.detach())[None], len(change))[0])
-        return type(self)(
-            copy.deepcopy(self.weight.data), torch.view_as_real(bias.add(grid.retain(change), alpha=1 / BIAS_UNIT))
-        )
+        (bias,) = _interpolated(torch.view_as_complex(self.bias.detach())[None], len(change))
+        bias = grid.retain(bias).add(grid.retain(change), alpha=1 / BIAS_UNIT)
+        return type(self)(self.weight.detach().clone(), torch.view_as_real(bias))
 
     def save(self, path: Path | str) -> None:
+        """Store the layer.
+
+        Args:
+            path: The safetensors file to write.
+        """
         write_tensors(Path(path), "layer", self.state_dict(), {})
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """Read a layer.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         tensors, _ = read_tensors(Path(path), "layer")
         if tensors.keys() != {"weight", "bias"}:
             raise InputError(f"{path} does not hold a layer's weight and bias")
@@ -75,5 +106,5 @@ def _interpolated(knots: Tensor, steps: int) -> Tensor:
 
 @lru_cache(64)
 def _spline_matrix(knots: int, steps: int) -> np.ndarray:
-    spline = make_interp_spline(np.linspace(0, 1, knots + 1), np.eye(knots + 1), k=min(5, knots))
+    spline = make_interp_spline(np.linspace(0, 1, knots + 1), np.eye(knots + 1), k=min(SPLINE_DEGREE, knots))
     return np.ascontiguousarray(spline(np.arange(1, steps + 1) / steps)[:, 1:])
