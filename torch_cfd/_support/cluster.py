@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,71 +13,78 @@ from torch_cfd.errors import InputError, ReportedError
 
 T = TypeVar("T")
 
+PATIENCE = timedelta(days=20)
+"""How long a process waits for a slower one; torch's default is 30 minutes. A dead process is noticed at once, by its
+closed connection. Some of torch's timers count milliseconds in 32 bits, which ends at 24 days.
+"""
+SHARED_ERRORS = (ReportedError, OSError, MemoryError, torch.OutOfMemoryError)
+"""The failures that one process passes on to the others, so that all stop with the same message."""
+
 
 def start(device_name: str = "auto") -> torch.device:
-    """Join the job if there is one, and return this process's device."""
-    try:
-        device = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device_name == "auto" else device_name
-        )
-    except RuntimeError:
-        raise InputError(f"unknown device {device_name!r}; use auto, cpu, cuda or cuda:N") from None
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    if device.type != "cpu" and (device.type != "cuda" or device.index >= torch.cuda.device_count()):
-        raise InputError(f"the device {device} is not available; torch sees {torch.cuda.device_count()} CUDA devices")
+    """Join the job if there is one, and return this process's device.
+
+    Args:
+        device_name: auto, cpu, cuda or cuda:N. With no N, each process on a node takes a GPU of its own.
+    """
+    device = _device_named(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
     return device
 
 
 def size() -> int:
+    """The number of processes."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def is_leader() -> bool:
-    """The leader alone writes files and prints."""
+    """Whether this is the one process that writes files and prints."""
     return rank() == 0
 
 
 def say(message: str) -> None:
+    """Print a command's `message` once, however many processes there are."""
     if is_leader():
         print(message, flush=True)
 
 
 def on_leader(work: Callable[[], T]) -> T:
-    """Run `work` on the leader. Every process gets its result, or its error."""
+    """Run `work` on the leader. Every process must call this, and gets its result or its error."""
     if size() == 1:
         return work()
-    outcome = [_outcome(work) if is_leader() else None]
+    outcome: list[Any] = [None]
+    if is_leader():
+        try:
+            outcome[0] = work()
+        except SHARED_ERRORS as error:
+            outcome[0] = error
     dist.broadcast_object_list(outcome)
-    return _unwrapped(outcome[0])
+    (result,) = outcome
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
-def gather(work: Callable[[], T]) -> list[T]:
-    """Run `work` on every process. The leader gets the results, or the first error, and the others nothing."""
-    if size() == 1:
-        return [work()]
-    outcomes: list[Any] = [None] * size()
-    dist.gather_object(_outcome(work), outcomes if is_leader() else None)
-    return [_unwrapped(outcome) for outcome in outcomes] if is_leader() else []
-
-
-def _outcome(work: Callable[[], Any]) -> Any:
+def _device_named(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return work()
-    except (ReportedError, OSError) as error:
-        return error
-
-
-def _unwrapped(outcome: Any) -> Any:
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N") from None
+    if device.type == "cpu":
+        return device
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type != "cuda" or device.index >= torch.cuda.device_count():
+        raise InputError(f"the device {device} is not available; torch sees {torch.cuda.device_count()} CUDA devices")
+    return device

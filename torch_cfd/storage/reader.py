@@ -1,6 +1,7 @@
 """Read a dataset file, checking what it claims."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,23 +12,39 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from torch_cfd._support.files import partial_path
+from torch_cfd._support.fingerprints import Fingerprint
+from torch_cfd._support.jobs import Job
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, explained
 from torch_cfd.runs.flows import build_equation
 from torch_cfd.runs.settings import Physics
 from torch_cfd.stepping.schedule import checked_times
-from torch_cfd.storage.blueprint import AXES, COMPONENT_AXES, FORMAT_VERSION, Blueprint, digest
+from torch_cfd.storage.blueprint import AXES, COMPONENT_AXES, FORMAT_VERSION, Blueprint, channel_counts
+from torch_cfd.storage.content import Content
 
-
-def partial_path(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
+EVEN_SPACING = 1e-3
+"""Steps that differ by less than this share are even: it covers times that were stored in single precision."""
+BLOCK_POINTS = 2**20
+IMPORT_HINT = "`data-gen import` converts other layouts."
 
 
 class Dataset:
-    """An open dataset. Frames come as the equations and models take them: (time, [field,] *shape).
+    """An open dataset, to use in a `with` block.
 
-    A file with unfinished samples is refused unless `allow_unfinished`; even then `read` refuses
-    the frames that are missing.
+    Args:
+        path: The file.
+        allow_unfinished: Open a file with unfinished samples. `read` still refuses the frames that are missing.
+
+    Attributes:
+        samples: The number of trajectories.
+        indices: Each one's index in its ensemble, (sample,).
+        times: The frames' times, (time,).
+        shape: The grid's.
+        length: The box's side along each axis.
+        fields: Each variable's number of components, or 0 for no such axis, in channel order.
+        dtype: float32 or float64.
+        attributes: The file's.
     """
 
     def __init__(self, path: Path | str, allow_unfinished: bool = False) -> None:
@@ -39,45 +56,19 @@ class Dataset:
         try:
             self.file = h5py.File(self.path, "r")
         except OSError as error:
-            raise InputError(
-                f"{path} is not a whole HDF5 file ({error}). `data-gen import` converts other layouts."
-            ) from None
+            raise InputError(f"{path} is not a whole HDF5 file ({error}). {IMPORT_HINT}") from None
         try:
-            self._inspect(allow_unfinished)
+            self._read_attributes()
+            self._read_layout()
+            if not allow_unfinished:
+                self._require_finished()
         except InputError:
             self.file.close()
             raise
-        except (KeyError, ValueError, TypeError, AttributeError, OSError) as error:
+        except (KeyError, ValueError, TypeError, AttributeError, IndexError, OSError) as error:
             self.file.close()
-            raise InputError(
-                f"{path} is not a valid dataset ({error}). `data-gen import` converts other layouts."
-            ) from None
-
-    def _inspect(self, allow_unfinished: bool) -> None:
-        self.attributes = {name: _plain(value) for name, value in self.file.attrs.items()}
-        if "format_version" not in self.attributes:
-            raise ValueError("it has no format_version")
-        if float(self.attributes["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {self.attributes['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSION}. Upgrade spectral-refiner."
-            )
-        self.times = checked_times(self.file["time"][:])
-        self._variables = {name: self.file[name] for name in self.attributes.get("fields", "vorticity").split()}
-        self.fields = {name: v.shape[2] if name in COMPONENT_AXES else 0 for name, v in self._variables.items()}
-        name, first = next(iter(self._variables.items()))
-        self.samples, self.dtype = len(first), "float64" if first.dtype.itemsize == 8 else "float32"
-        self.shape: tuple[int, ...] = first.shape[2 + bool(self.fields[name]) :]
-        if not self.samples or first.shape[1] != len(self.times) or not 1 <= len(self.shape) <= len(AXES):
-            raise ValueError(f"{name} has shape {first.shape} for {len(self.times)} times")
-        self.length = tuple(np.broadcast_to(self.attributes["length"], len(self.shape)).astype(float).tolist())
-        self.frames_written = self._per_sample("frames_written", np.full(self.samples, len(self.times)))
-        self.indices = self._per_sample("sample", np.arange(self.samples))
-        if (finished := (self.frames_written == len(self.times)).sum()) < self.samples and not allow_unfinished:
-            raise InputError(
-                f"{self.path} is unfinished: {finished} of {self.samples} samples are whole. Run the command "
-                "that wrote it again."
-            )
+            raise InputError(f"{path} is not a valid dataset ({error}). {IMPORT_HINT}") from None
+        self.content = Content(self)
 
     def __enter__(self) -> Self:
         return self
@@ -87,14 +78,22 @@ class Dataset:
 
     @property
     def channels(self) -> int:
-        return sum(max(count, 1) for count in self.fields.values())
+        """The number of fields in a frame, counting each component."""
+        return sum(channel_counts(self.fields))
+
+    @property
+    def evenly_spaced(self) -> bool:
+        """Whether there are two or more frames, the same time apart."""
+        steps = np.diff(self.times)
+        return bool(steps.size and np.ptp(steps) <= EVEN_SPACING * steps.mean())
 
     @cached_property
     def spacing(self) -> float:
-        """The time between frames, which must be even."""
+        """The time between frames. Whatever asks for it needs even frames, so uneven ones are refused."""
         steps = np.diff(self.times)
-        if not steps.size or np.ptp(steps) > 1e-3 * steps.mean():
-            raise InputError(f"{self.path} needs two or more evenly spaced frames")
+        if not self.evenly_spaced:
+            found = f"its frames are {steps.min():g} to {steps.max():g} apart" if steps.size else "it has one frame"
+            raise InputError(f"{self.path} needs two or more evenly spaced frames for this, and {found}")
         return float(steps.mean())
 
     @cached_property
@@ -115,73 +114,147 @@ class Dataset:
 
     @property
     def source(self) -> Tensor | None:
+        """The stored steady forcing, ([field,] *shape)."""
         return torch.from_numpy(self.file["source"][:].astype(float)) if "source" in self.file else None
 
     def viscosities(self, samples: Sequence[int]) -> Tensor | None:
+        """The viscosity of each of these `samples`, or None if the file has one for all."""
         return torch.from_numpy(self.file["viscosity"][:][list(samples)]) if "viscosity" in self.file else None
 
     def equation(self, sample: int = 0, shape: Sequence[int] | None = None, **changes: Any) -> Equation:
-        """The equation of one sample, on the stored grid or on `shape`, with any `changes` to its `Physics`."""
+        """The equation of one sample.
+
+        Args:
+            sample: Its row.
+            shape: A grid other than the stored one.
+            **changes: Other values for fields of its `Physics`.
+        """
         if self.physics is None:
             raise InputError(
                 f"{self.path} states no equation. Import it with a --preset, or with flags for its physics."
             )
-        viscosity = None if "viscosity" in changes else self.viscosities([sample])
-        arguments = (
-            shape or self.shape,
-            [int(self.indices[sample])],
-            None if viscosity is None else viscosity[0],
-            self.source,
-        )
-        return build_equation(self.physics.but(**changes), *arguments)
+        own = None if "viscosity" in changes else self.viscosities([sample])
+        viscosity = None if own is None else own[0]
+        index = int(self.indices[sample])
+        return build_equation(self.physics.but(**changes), shape or self.shape, [index], viscosity, self.source)
 
     def read(self, sample: int, start: int = 0, stop: int | None = None, gaps: bool = False) -> Tensor:
+        """Frames as the equations and models take them, (time, [field,] *shape).
+
+        Args:
+            sample: The trajectory's row.
+            start: The first frame, as in a slice.
+            stop: The frame after the last, as in a slice.
+            gaps: Let NaN, which marks a missing value, through. Infinite values are always refused.
+        """
+        frames = self.values(sample, start, stop)
+        if not np.isfinite(frames).all() and (not gaps or np.isinf(frames).any()):
+            raise InputError(f"sample {sample} of {self.path} holds NaN or infinite values")
+        return torch.from_numpy(frames).squeeze(1)
+
+    def values(self, sample: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """What `read` gives for these arguments, but unchecked, and always (time, channel, *shape)."""
         start, stop, _ = slice(start, stop).indices(len(self.times))
         if stop > self.frames_written[sample]:
             raise InputError(f"sample {sample} of {self.path} is unfinished")
         parts = [
-            v[sample, start:stop].astype(self.dtype, copy=False).reshape(stop - start, -1, *self.shape)
-            for v in self._variables.values()
+            variable[sample, start:stop].astype(self.dtype, copy=False).reshape(-1, channels, *self.shape)
+            for variable, channels in zip(self._variables, channel_counts(self.fields))
         ]
-        frames = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-        if np.isinf(frames).any() if gaps else not np.isfinite(frames).all():
-            raise InputError(f"sample {sample} of {self.path} holds NaN or infinite values")
-        return torch.from_numpy(frames).squeeze(1)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def blocks(self, sample: int) -> Iterator[np.ndarray]:
+        """All `values` of one `sample`, a few frames at a time."""
+        step = max(1, BLOCK_POINTS // (self.channels * math.prod(self.shape)))
+        for first in range(0, len(self.times), step):
+            yield self.values(sample, first, first + step)
 
     @cached_property
     def trajectories(self) -> np.ndarray:
-        """A number for each sample that is the same in every file that holds this trajectory."""
+        """A number for each sample that is the same in every file that holds this trajectory, (sample,)."""
         if "trajectory" in self.file:
-            return self.file["trajectory"][:]
-        return np.array([digest(self.read(sample, 0, 1, gaps=True).float().numpy()) for sample in range(self.samples)])
+            return self._per_sample("trajectory", self.indices)
+        return np.array([self.content.number(sample) for sample in range(self.samples)])
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Tells datasets apart, wherever they lie, by their description and each sample's last frame."""
-        last_frames = (digest(self.read(sample, -1, gaps=True).numpy()) for sample in range(self.samples))
-        arrays = [self.file[name][:] for name in ("source", "viscosity") if name in self.file]
-        return f"{digest(self.physics.model_dump() if self.physics else {}, self.times, *arrays, *last_frames):016x}"
+    def fingerprint(self) -> Fingerprint:
+        """A hash of the description and of every value. It reads the whole file."""
+        return self.content.fingerprint(range(self.samples))
+
+    def fingerprint_of(self, samples: Sequence[int]) -> Fingerprint:
+        """The quicker `fingerprint` for a job that reads only these `samples`."""
+        return self.content.fingerprint(samples)
 
     def blueprint(
-        self, settings: dict[str, Any], samples: Sequence[int], times: Sequence[float], dtype: str
+        self, settings: Job | Mapping[str, Any], samples: Sequence[int], times: Sequence[float], dtype: str
     ) -> Blueprint:
-        """The layout of a file that holds other frames of some of these samples."""
-        blueprint = Blueprint(
-            settings, self.fields, self.indices[list(samples)].tolist(), times, self.shape, self.length, dtype
-        )
-        blueprint.constants["trajectory"] = (("sample",), self.trajectories[list(samples)])
+        """The layout of a file that holds other frames of some of these trajectories.
+
+        Args:
+            settings: The job that writes it.
+            samples: Their rows here.
+            times: The new frames' times.
+            dtype: float32 or float64.
+        """
+        rows = list(samples)
+        blueprint = Blueprint(settings, self.fields, self.indices[rows].tolist(), times, self.shape, self.length, dtype)
+        blueprint.constants["trajectory"] = (("sample",), self.trajectories[rows])
         if self.physics:
-            blueprint.describe(self.physics, self.source, self.viscosities(samples))
+            blueprint.describe(self.physics, self.source, self.viscosities(rows))
         return blueprint
+
+    def _read_attributes(self) -> None:
+        self.attributes = {name: _plain(value) for name, value in self.file.attrs.items()}
+        if "format_version" not in self.attributes:
+            raise ValueError("it has no format_version")
+        if float(self.attributes["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {self.attributes['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade spectral-refiner."
+            )
+
+    def _read_layout(self) -> None:
+        self.times = checked_times(self.file["time"][:])
+        self.fields = self._stated_fields()
+        self._variables = [self.file[name] for name in self.fields]
+        first = self._variables[0]
+        space_starts = 3 if next(iter(self.fields.values())) else 2
+        self.samples = len(first)
+        self.dtype = "float64" if first.dtype.itemsize == 8 else "float32"
+        self.shape: tuple[int, ...] = first.shape[space_starts:]
+        for (name, components), variable in zip(self.fields.items(), self._variables):
+            frame = (components, *self.shape) if components else self.shape
+            fits = variable.shape == (self.samples, len(self.times), *frame)
+            if not (fits and variable.size and 1 <= len(self.shape) <= len(AXES)):
+                raise ValueError(f"{name} has shape {variable.shape} for {len(self.times)} times")
+        self.length = tuple(np.broadcast_to(self.attributes["length"], len(self.shape)).astype(float).tolist())
+        self.frames_written = self._per_sample("frames_written", np.full(self.samples, len(self.times)))
+        self.indices = self._per_sample("sample", np.arange(self.samples))
+
+    def _stated_fields(self) -> dict[str, int]:
+        names = self.attributes.get("fields", "vorticity").split()
+        if "components" in self.attributes:
+            return dict(zip(names, map(int, np.atleast_1d(self.attributes["components"])), strict=True))
+        return {name: self.file[name].shape[2] if name in COMPONENT_AXES else 0 for name in names}  # version 1
+
+    def _require_finished(self) -> None:
+        finished = (self.frames_written == len(self.times)).sum()
+        if finished < self.samples:
+            raise InputError(
+                f"{self.path} is unfinished: {finished} of {self.samples} samples are whole. Run the command "
+                "that wrote it again."
+            )
 
     def _per_sample(self, name: str, default: np.ndarray) -> np.ndarray:
         values: np.ndarray = self.file[name][:] if name in self.file else default
         if values.shape != (self.samples,):
-            raise ValueError(f"{name} has shape {values.shape} for {self.samples} samples")
+            raise InputError(f"{name} in {self.path} has shape {values.shape} for {self.samples} samples")
         return values
 
 
 def _plain(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value  # netCDF stores scalars as arrays
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list) and len(value) == 1:  # netCDF stores a scalar as an array
+        value = value[0]
     return value.decode() if isinstance(value, bytes) else value
