@@ -15,7 +15,7 @@ from torch_cfd import diagnostics
 from torch_cfd._support.files import exclusive
 from torch_cfd.runs import flows
 from torch_cfd.runs.presets import PRESETS
-from torch_cfd.storage import Dataset, Writer
+from torch_cfd.storage import FORMAT_VERSION, Dataset, Writer
 
 SMALL = "data-gen forced-turbulence --grid 24 --resolution 16 --warmup 1 --frames 4 --dtype float64"
 
@@ -157,7 +157,7 @@ def edit(name, value):
         (lambda path: path.write_bytes(b""), "not a whole HDF5 file"),
         (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "truncated"),
         (lambda path: h5py.File(path, "w").close(), "no format_version"),
-        (edit("format_version", 2), "Upgrade"),
+        (edit("format_version", FORMAT_VERSION + 1), "Upgrade"),
         (edit("vorticity", np.nan), "sample 1 of .* NaN"),
         (edit("frames_written", 3), "19 of 20 samples"),
         (edit("viscosity", -1), "viscosity"),

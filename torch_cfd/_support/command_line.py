@@ -60,7 +60,7 @@ class Parser(argparse.ArgumentParser):
         if default:
             what += " (default: %(default)s)"
         self.add_argument("--out", type=user_path, default=default, help=what)
-        self.add_argument("--overwrite", action="store_true", help="do the work again, and replace the output")
+        self.add_argument("--overwrite", action="store_true", help="do the work again, and replace an output made with other settings")
 
     def add_device(self) -> None:
         """Add `--device`."""

@@ -63,14 +63,14 @@ class ParameterFlag(argparse.Action):
     """Collects an equation's own parameter in the dictionary `parameters`. Several words make a list."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
-        values = [_literal(word) for word in words]
+        values = [literal(word) for word in words]
         parameters = vars(namespace).setdefault("parameters", {})
         parameters[self.dest] = values[0] if len(values) == 1 else values
 
 
 def count_values(words: Sequence[str]) -> int:
     """How many of the words after a parameter's flag belong to it: a run of numbers, or else one word."""
-    numbers = itertools.takewhile(lambda word: isinstance(_literal(word), int | float), words)
+    numbers = itertools.takewhile(lambda word: isinstance(literal(word), int | float), words)
     return max(1, len(list(numbers)))
 
 
@@ -114,7 +114,7 @@ def located(action: argparse.Action, word: str, path: Path) -> str:
     return str(path.parent / user_path(word)) if is_path else word
 
 
-def _literal(word: str) -> Any:
+def literal(word: str) -> Any:
     """A number, a truth value, a list such as [[1, 2], [3, 4]], or else the word itself."""
     for parse in (json.loads, float):  # JSON has no .5
         try:

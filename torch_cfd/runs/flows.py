@@ -26,6 +26,8 @@ def build_equation(
     source: Tensor | None = None,
 ) -> Equation:
     """The equation for the samples with these indices. `viscosity` and a steady `source` replace the settings'."""
+    if not physics.is_classic or physics.parameters:
+        raise InputError(f"{physics.equation} has no setting {next(iter(physics.parameters), '')!r}")
     grid = Grid(shape, physics.length, physics.dealias)
     forcing = _forcing(physics, samples) if source is None else grid.resample(source)
     if physics.reaction_rates:

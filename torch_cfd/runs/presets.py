@@ -4,21 +4,33 @@ import math
 from typing import Any, NamedTuple
 
 from torch_cfd.errors import InputError
-from torch_cfd.runs.settings import Flow
+from torch_cfd.runs.settings import RunSettings
 
 
 class Preset(NamedTuple):
+    """A flow with its initial fields, frames and numerics.
+
+    Args:
+        summary: One line for the help.
+        settings: All of its settings.
+        samples: The size of its dataset.
+        published: The original work's numerics, where they differ from ours.
+    """
+
     summary: str
-    flow: Flow
+    settings: RunSettings
     samples: int
     published: dict[str, Any]
-    """The original work's numerics, where they differ from ours."""
+
+    @property
+    def flow(self) -> RunSettings:
+        return self.settings
 
 
 PRESETS = {
     "forced-turbulence": Preset(
         "The FNO paper's flow on the unit square, driven by a diagonal wave.",
-        Flow(
+        RunSettings(
             length=(1.0,),
             forcing="diagonal-wave",
             forcing_wavenumber=1,
@@ -35,7 +47,7 @@ PRESETS = {
     ),
     "decaying-turbulence": Preset(
         "McWilliams' freely decaying turbulence.",
-        Flow(
+        RunSettings(
             initial="mcwilliams",
             initial_amplitude=math.sqrt(0.5),
             warmup=4.5,
@@ -48,7 +60,7 @@ PRESETS = {
     ),
     "kolmogorov": Preset(
         "The BSP paper's chaotic flow, driven by the force (sin 4y, 0) against drag.",
-        Flow(
+        RunSettings(
             drag=0.1, forcing="kolmogorov", initial_amplitude=7, warmup=40, spacing=0.22, min_grid=192, tolerance=1e-3
         ),
         32,
@@ -56,13 +68,15 @@ PRESETS = {
     ),
     "taylor-green": Preset(
         "Decaying 2-D vortex arrays with an exact solution. Sample i has wavenumber i + 1.",
-        Flow(viscosity=1e-2, initial="taylor-green", initial_wavenumber=1, frames=20, min_grid=24, dtype="float64"),
+        RunSettings(
+            viscosity=1e-2, initial="taylor-green", initial_wavenumber=1, frames=20, min_grid=24, dtype="float64"
+        ),
         11,
         {"grid": (256,), "dt": 1e-4, "stepper": "rk2-cn"},
     ),
     "taylor-green-3d": Preset(
         "The 3-D Taylor-Green vortex at Re = 1600, which breaks down into turbulence.",
-        Flow(
+        RunSettings(
             equation="navier-stokes-3d",
             viscosity=1 / 1600,
             initial="taylor-green",
@@ -77,7 +91,7 @@ PRESETS = {
     ),
     "isotropic-turbulence": Preset(
         "3-D turbulence forced at |k| < 1.5, with two forced passive scalars.",
-        Flow(
+        RunSettings(
             equation="navier-stokes-3d",
             viscosity=0.01,
             diffusivities=(0.01, 0.01),
@@ -96,7 +110,7 @@ PRESETS = {
     ),
     "kuramoto-sivashinsky": Preset(
         "Spatiotemporal chaos in 1-D, on a box of length 22.",
-        Flow(
+        RunSettings(
             equation="kuramoto-sivashinsky",
             length=(22.0,),
             viscosity=1,
@@ -111,7 +125,9 @@ PRESETS = {
     ),
     "burgers": Preset(
         "Random 1-D waves that steepen into viscous shocks.",
-        Flow(equation="burgers", viscosity=0.02, initial_wavenumber=2, spacing=0.05, resolution=(256,), min_grid=256),
+        RunSettings(
+            equation="burgers", viscosity=0.02, initial_wavenumber=2, spacing=0.05, resolution=(256,), min_grid=256
+        ),
         256,
         {},
     ),
@@ -119,6 +135,7 @@ PRESETS = {
 
 
 def preset_named(name: str) -> Preset:
+    """The preset called `name`."""
     if name not in PRESETS:
         raise InputError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
     return PRESETS[name]

@@ -1,0 +1,113 @@
+"""An equation's arguments as plain data, for settings and files, and back."""
+
+import dataclasses
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_cfd._support.plugins import reference_to
+from torch_cfd.errors import InputError
+from torch_cfd.runs.catalogue import PARTS
+
+CODE = "code"
+"""The one key of what stands for a function or a module, which data can name but not hold."""
+
+
+def part_class(kind: str) -> Any:
+    """The class of one of the `catalogue.PARTS`."""
+    if kind not in PARTS:
+        raise InputError(f"unknown kind {kind!r}; choose from {', '.join(PARTS)}")
+    return pkgutil.resolve_name(PARTS[kind])
+
+
+def to_data(value: Any) -> Any:
+    """`value` as JSON can hold it: arrays as lists, a part as its kind and arguments, and other objects by name."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and not torch.as_tensor(value).is_complex():
+        return value.tolist()
+    if isinstance(value, Sequence):
+        return [to_data(item) for item in value]
+    for kind in PARTS:
+        if type(value) is part_class(kind):
+            names = [field.name for field in dataclasses.fields(value) if field.init]
+            return {"kind": kind} | {name: to_data(getattr(value, name)) for name in names}
+    return {CODE: reference_to(value if inspect.isfunction(value) else type(value))}
+
+
+def arguments_for(target: Any, values: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """The keywords with which to call a class.
+
+    Args:
+        target: The class.
+        values: Its arguments as data. Anything that is not data passes unchanged.
+        label: What errors call the class.
+    """
+    declared = keywords_of(target)
+    for name in values:
+        if name not in declared:
+            raise InputError(f"{label} has no setting {name!r}; its parameters are {', '.join(declared) or 'none'}")
+    for name, keyword in declared.items():
+        if keyword.default is keyword.empty and name not in values:
+            raise InputError(f"{label} needs a value for {name}")
+    return {name: from_data(value, name, declared[name]) for name, value in values.items()}
+
+
+def keywords_of(target: Any) -> dict[str, inspect.Parameter]:
+    """The named arguments of the class `target`, but for an equation's grid and forcing."""
+    return {
+        name: keyword
+        for name, keyword in inspect.signature(target).parameters.items()
+        if name not in ("grid", "forcing") and keyword.kind not in (keyword.VAR_POSITIONAL, keyword.VAR_KEYWORD)
+    }
+
+
+def from_data(value: Any, name: str, keyword: inspect.Parameter | None = None) -> Any:
+    """Undo `to_data` for the argument `name`. Numbers in a list become a tensor, unless `keyword` wants a sequence."""
+    if isinstance(value, Mapping):
+        return _part(value, name)
+    wants_sequence = keyword is not None and _wants_sequence(keyword)
+    if isinstance(value, int | float) and wants_sequence and not _also_takes_a_number(keyword):
+        return (value,)  # a flag with one number
+    if not isinstance(value, list):
+        return value
+    if wants_sequence or not _is_numeric(value):
+        return tuple(from_data(item, name) for item in value)
+    try:
+        return torch.tensor(value, dtype=torch.float64)
+    except (ValueError, TypeError):
+        raise InputError(f"the rows of {name} must have equal lengths; got {value}") from None
+
+
+def _part(value: Mapping[str, Any], name: str) -> Any:
+    if CODE in value:
+        raise InputError(
+            f"the equation's {name} is the code {value[CODE]}, which a file cannot hold. In Python, pass it again: "
+            f"Dataset.equation(parameters={{{name!r}: ...}})"
+        )
+    arguments = dict(value)
+    kind = str(arguments.pop("kind", None))
+    return part_class(kind)(**arguments_for(part_class(kind), arguments, kind))
+
+
+def _wants_sequence(keyword: inspect.Parameter) -> bool:
+    annotation = str(keyword.annotation).lower()
+    return isinstance(keyword.default, tuple | list) or any(
+        word in annotation for word in ("sequence", "tuple", "list")
+    )
+
+
+def _also_takes_a_number(keyword: inspect.Parameter | None) -> bool:
+    """Whether the annotation, outside any brackets, allows a plain number, as in `float | Sequence[float]`."""
+    before, _, rest = str(keyword and keyword.annotation).partition("[")
+    return any(word in before + rest.rpartition("]")[2] for word in ("float", "int", "Parameter"))
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_numeric, value))
+    return isinstance(value, int | float)
