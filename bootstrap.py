@@ -4,7 +4,10 @@ python3 bootstrap.py spectral-refiner
 python3 bootstrap.py pytest
 """
 
+import contextlib
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -12,24 +15,63 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
-PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+ON_WINDOWS = os.name == "nt"
+PROGRAMS = ENVIRONMENT / ("Scripts" if ON_WINDOWS else "bin")
+PYTHON = PROGRAMS / ("python.exe" if ON_WINDOWS else "python")
+OLDEST_PYTHON = (3, 11)
+TESTED_TORCH = "torch==2.13.0"
 
 
-def main() -> int:
+def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    installed, wanted = ENVIRONMENT / "installed.toml", (ROOT / "pyproject.toml").read_bytes()
-    if not installed.exists() or installed.read_bytes() != wanted:
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-        for packages in (["torch==2.13.0"], ["--editable", f"{ROOT}[test]"]):  # the torch that the tests run on
-            if status := subprocess.call([PROGRAMS / "python", "-m", "pip", "install", *packages]):
-                return status
-        installed.write_bytes(wanted)
-    try:
-        os.execv(PROGRAMS / sys.argv[1], [PROGRAMS / sys.argv[1], *sys.argv[2:]])
-    except FileNotFoundError:
-        sys.exit(f"there is no command {sys.argv[1]} in {PROGRAMS}")
+    stamp = ENVIRONMENT / "installed.toml"
+    project = (ROOT / "pyproject.toml").read_bytes()
+    if not (PYTHON.exists() and stamp.exists() and stamp.read_bytes() == project):
+        if not environment_is_usable():
+            create_environment()
+        install()
+        stamp.write_bytes(project)
+    run(sys.argv[1], sys.argv[2:])
+
+
+def environment_is_usable() -> bool:
+    """Ask its interpreter, which need not be the one that runs this script or the one that pyvenv.cfg names."""
+    with contextlib.suppress(OSError):
+        return subprocess.call([str(PYTHON), "-c", f"import sys; sys.exit(sys.version_info < {OLDEST_PYTHON})"]) == 0
+    return False
+
+
+def create_environment() -> None:
+    if sys.version_info < OLDEST_PYTHON:
+        needed = "{}.{}".format(*OLDEST_PYTHON)
+        found = "{}.{}".format(*sys.version_info)
+        sys.exit(f"This project needs Python {needed} or later, and this is {found}. Try python{needed} bootstrap.py.")
+    stale = (ENVIRONMENT / "pyvenv.cfg").exists()
+    if stale:
+        print(f"The Python in {ENVIRONMENT} is too old or gone, so that environment is made anew.", file=sys.stderr)
+    venv.create(ENVIRONMENT, clear=stale, symlinks=not ON_WINDOWS)
+
+
+def install() -> None:
+    steps = (["ensurepip"], ["pip", "install", TESTED_TORCH], ["pip", "install", "--editable", f"{ROOT}[test]"])
+    for step in steps:
+        status = subprocess.call([str(PYTHON), "-m", *step])
+        if status:
+            sys.exit(status)
+
+
+def run(name: str, arguments: list) -> None:
+    """Hand over to a command of the environment, and exit with its status."""
+    program = shutil.which(name, path=PROGRAMS)
+    if program is None:
+        sys.exit(f"there is no command {name} in {PROGRAMS}")
+    os.environ["PATH"] = os.pathsep.join([str(PROGRAMS), *os.get_exec_path()])  # for those that torchrun starts
+    if ON_WINDOWS:  # there execv would return to the prompt at once, without the status
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command
+        sys.exit(subprocess.call([program, *arguments]))
+    os.execv(program, [program, *arguments])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
