@@ -4,6 +4,7 @@ They go into an environment that lies over the running one, which supplies the t
 torch are several gigabytes, so its own bound is not tested here.
 """
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -34,7 +35,10 @@ def main() -> int:
     (packages / "beneath.pth").write_text(sysconfig.get_path("purelib") + "\n", "utf-8")
     python = ENVIRONMENT / "bin" / "python"
     subprocess.check_call([python, "-m", "pip", "install", "--quiet", *oldest_releases(), "--editable", ROOT])
-    return subprocess.call([python, "-m", "pytest", *sys.argv[1:]], cwd=ROOT)
+    # Packages beneath announce pytest plugins that their older releases above may lack.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    plugins = ["-p", "xdist", "-p", "hypothesispytest"]
+    return subprocess.call([python, "-m", "pytest", *plugins, *sys.argv[1:]], cwd=ROOT, env=environment)
 
 
 if __name__ == "__main__":

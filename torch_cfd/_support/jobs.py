@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -64,7 +65,8 @@ class Job:
         for name, value in self.settings.items():
             if isinstance(value, Fingerprint) and value.matches(then.get(name)):
                 then[name] = value
-        then = self.canonical(then)
+        with suppress(ValueError):  # settings that are no longer valid are compared as they stand
+            then = self.canonical(then)
         now = self.canonical(self.defaults | self.settings)
         return {name: (then.get(name), now.get(name)) for name in then | now if then.get(name) != now.get(name)}
 

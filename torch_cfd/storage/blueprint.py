@@ -129,7 +129,7 @@ class Blueprint:
             source: Its steady forcing on this grid, ([field,] *shape).
             viscosity: Each sample's own, (sample,).
         """
-        self.attributes |= {name: value for name, value in physics if value is not None and value != ()}
+        self.attributes |= physics.attributes()
         if source is not None:
             dims = self.stacked_dims
             self.constants["source"] = (dims, source.numpy().reshape([self.sizes[dim] for dim in dims]))

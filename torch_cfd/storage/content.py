@@ -72,7 +72,7 @@ class Content:
         data = self.data
         rows = list(samples)
         description = {
-            "physics": data.physics.model_dump(exclude_defaults=True) if data.physics else None,
+            "physics": data.physics.identity() if data.physics else None,
             "layout": [data.fields, data.shape, data.length],
             "consecutive": int(data.attributes.get("consecutive", 0)),
         }
@@ -128,6 +128,8 @@ class Content:
         """What release 0.1 recorded: a hash of the description and of each sample's last frame."""
         data = self.data
         physics = {name: getattr(data.physics, name) for name in EARLIER_PHYSICS} if data.physics else {}
+        if physics and "forcing_wavenumber" not in data.attributes:
+            physics["forcing_wavenumber"] = 4  # its default was an int, which JSON tells from 4.0
         last_frames = (digest(data.values(sample, -1)) for sample in range(data.samples))
         return f"{digest(physics, data.times, *self._stored('source', 'viscosity'), *last_frames):016x}"
 

@@ -105,11 +105,8 @@ class Dataset:
             physics = Physics.part_of(self.attributes)
         except ValidationError as error:
             raise InputError(f"the attributes of {self.path} are not valid: {explained(error)}") from None
-        if physics.fields != self.fields or physics.ndim != len(self.shape):
-            raise InputError(
-                f"{self.path} holds {', '.join(self.fields)} in {len(self.shape)}-D, which does not fit "
-                f"{physics.equation}"
-            )
+        if physics.is_classic:  # any other may need a class that this program lacks, so `equation` checks those
+            self._require_fit(physics.equation, physics.fields, physics.ndim)
         return physics
 
     @property
@@ -122,7 +119,7 @@ class Dataset:
         return torch.from_numpy(self.file["viscosity"][:][list(samples)]) if "viscosity" in self.file else None
 
     def equation(self, sample: int = 0, shape: Sequence[int] | None = None, **changes: Any) -> Equation:
-        """The equation of one sample.
+        """The equation of one sample. A user's class must have been imported: a file never imports code.
 
         Args:
             sample: Its row.
@@ -136,7 +133,10 @@ class Dataset:
         own = None if "viscosity" in changes else self.viscosities([sample])
         viscosity = None if own is None else own[0]
         index = int(self.indices[sample])
-        return build_equation(self.physics.but(**changes), shape or self.shape, [index], viscosity, self.source)
+        flow = build_equation(self.physics.but(**changes), shape or self.shape, [index], viscosity, self.source)
+        if not self.physics.is_classic:
+            self._require_fit(self.physics.equation, flow.variables, flow.grid.ndim)
+        return flow
 
     def read(self, sample: int, start: int = 0, stop: int | None = None, gaps: bool = False) -> Tensor:
         """Frames as the equations and models take them, (time, [field,] *shape).
@@ -236,6 +236,12 @@ class Dataset:
         if "components" in self.attributes:
             return dict(zip(names, map(int, np.atleast_1d(self.attributes["components"])), strict=True))
         return {name: self.file[name].shape[2] if name in COMPONENT_AXES else 0 for name in names}  # version 1
+
+    def _require_fit(self, equation: str, variables: Mapping[str, int], ndim: int) -> None:
+        if list(variables.items()) != list(self.fields.items()) or ndim != len(self.shape):
+            raise InputError(
+                f"{self.path} holds {', '.join(self.fields)} in {len(self.shape)}-D, which does not fit {equation}"
+            )
 
     def _require_finished(self) -> None:
         finished = (self.frames_written == len(self.times)).sum()
