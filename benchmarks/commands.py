@@ -1,5 +1,6 @@
 """Whole commands in fresh processes: what users wait for, and the memory that it takes."""
 
+import itertools
 import os
 import shlex
 import subprocess
@@ -22,6 +23,7 @@ from torch_cfd.runs.presets import PRESETS
 from torch_cfd.stepping.solver import solve
 from torch_cfd.storage import Dataset
 
+SAMPLES = 1280
 # The high-water mark comes from /proc, because getrusage would include the parent's memory at the fork.
 LAUNCHER = """
 import atexit, pathlib, runpy, sys
@@ -36,7 +38,8 @@ cfd.solve(cfd.NavierStokes2D(cfd.Grid((256, 256)), 1e-3), torch.zeros(256, 256),
 """
 LONG_GRADIENT = """
 import torch, torch_cfd as cfd
-grid, viscosity = cfd.Grid((256, 256)), torch.tensor(1e-3, requires_grad=True)
+grid = cfd.Grid((256, 256))
+viscosity = torch.tensor(1e-3, requires_grad=True)
 initial = cfd.initial.mcwilliams(grid, 0).float().requires_grad_()
 cfd.solve(cfd.NavierStokes2D(grid, viscosity), initial, [2.0], 2e-4).square().sum().backward()
 assert initial.grad.isfinite().all() and viscosity.grad < 0
@@ -95,65 +98,76 @@ def generation(bench: Bench) -> Iterator[Row]:
     """`data-gen forced-turbulence` with 1,280 trajectories. The published recipe's time is extrapolated from 100
     steps.
     """
-    preset, samples = PRESETS["forced-turbulence"], 1280
-    ours = measure(
-        bench,
-        f"{samples} trajectories",
-        f"data-gen forced-turbulence --samples {samples} --out {samples}.h5 --device {bench.device}",
-    )
-    with Dataset(bench.folder / f"{samples}.h5") as data:
-        windows = torch.stack([data.read(row, row % 60, row % 60 + 41) for row in range(0, samples, 41)]).double()
-        fine = data.equation(0, (96, 96))
-        converged = solve(fine, fine.grid.resample(windows[:, 0]), [8.0], 0.02)[:, 0]
-        error = relative_error(fine.grid.resample(windows[:, -1]), converged).max().item()
+    command = f"data-gen forced-turbulence --samples {SAMPLES} --out {SAMPLES}.h5 --device {bench.device}"
+    ours = measure(bench, f"{SAMPLES} trajectories", command)
+    error = _worst_generation_error(bench.folder / f"{SAMPLES}.h5")
     if not error < 1e-5:
         raise SystemExit(f"a generated trajectory errs by {error:.1e} over 8 time units")
-    recipe = preset.flow.but(**preset.published)
-    problem = Problem(recipe, initial_fields(recipe, 4, bench.device), 1e-3, 100)
-    peers = {
-        f"{peer} {variant}": problem.peer(bench, peer, "euler-cn", variant)
-        for peer in ("exponax", "jax-cfd", "torch-cfd")
-        for variant in ("", "map")
-    }
-    if not all(relative_error(result, problem.ours("euler-cn").cpu()).max() < 1e-2 for _, result in peers.values()):
-        raise SystemExit("the peers' first-order schemes disagree with ours")
-    times = bench.race({name: timer for name, (timer, _) in peers.items()})
-    fastest = min(times, key=times.__getitem__)
-    extrapolated = times[fastest] / (4 * 100) * samples * recipe.times[-1] / 1e-3
+    peer, seconds = _fastest_peer_on_published_recipe(bench)
     yield ours | {
         "worst error of 32": error,
-        "closest peer": fastest.split()[0],
-        "peer, s (extrapolated)": extrapolated,
-        "ratio": extrapolated / ours["seconds"],
+        "closest peer": peer,
+        "peer, s (extrapolated)": seconds,
+        "ratio": seconds / ours["seconds"],
     }
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
     """Time and memory at a usual size and ten times it, with 100 frames at 64²."""
-    for samples in (128, 1280):
-        if not (bench.folder / f"{samples}.h5").exists():
-            yield measure(
-                bench, f"generate {samples}", f"data-gen forced-turbulence --samples {samples} --out {samples}.h5"
-            )
-        row = measure(bench, f"train 1 epoch on {samples}", f"fno train {samples}.h5 --epochs 1 --out model-{samples}")
-        with Dataset(bench.folder / f"{samples}.h5") as data:
-            windows, start = TrainingWindows(data, split(data).training, Training()), time.perf_counter()
-            for _ in windows:
-                pass
-            yield row | {
-                "loader, %": 100
-                * (time.perf_counter() - start)
-                / load(bench.folder / f"model-{samples}").provenance["seconds"]
-            }
+    for samples in (SAMPLES // 10, SAMPLES):
+        path = bench.folder / f"{samples}.h5"
+        model = bench.folder / f"model-{samples}"
+        if not path.exists():
+            command = f"data-gen forced-turbulence --samples {samples} --out {path.name}"
+            yield measure(bench, f"generate {samples}", command)
+        row = measure(bench, f"train 1 epoch on {samples}", f"fno train {path.name} --epochs 1 --out {model.name}")
+        with Dataset(path) as data:
+            yield row | {"loader, %": 100 * _loading_seconds(data) / load(model).provenance["seconds"]}
             _write_foreign_files(data, bench.folder)
         for name, kind in (("foreign.npy", ".npy"), ("foreign.mat", "MATLAB v7.3")):
-            yield measure(
-                bench,
-                f"import {samples} from {kind}",
-                f"data-gen import {name} --preset forced-turbulence --out imported.h5",
-            )
-            for path in (name, "imported.h5"):
-                (bench.folder / path).unlink()
+            command = f"data-gen import {name} --preset forced-turbulence --out imported.h5"
+            yield measure(bench, f"import {samples} from {kind}", command)
+            (bench.folder / name).unlink()
+            (bench.folder / "imported.h5").unlink()
+
+
+def _worst_generation_error(path: Path) -> float:
+    """Solve 40 frames of 32 trajectories again, from various starts, on a finer grid with small steps."""
+    frames = 40
+    with Dataset(path) as data:
+        starts = {row: row % (len(data.times) - frames) for row in range(0, SAMPLES, 41)}
+        windows = torch.stack([data.read(row, start, start + frames + 1) for row, start in starts.items()]).double()
+        fine = data.equation(0, (96, 96))
+        converged = solve(fine, fine.grid.resample(windows[:, 0]), [frames * data.spacing], dt=0.02)[:, 0]
+    return relative_error(fine.grid.resample(windows[:, -1]), converged).max().item()
+
+
+def _fastest_peer_on_published_recipe(bench: Bench) -> tuple[str, float]:
+    """Its name, and the seconds that it would take for the whole dataset."""
+    preset = PRESETS["forced-turbulence"]
+    recipe = preset.settings.but(**preset.published)
+    batch = 4
+    steps = 100
+    problem = Problem(recipe, initial_fields(recipe, batch, bench.device), recipe.dt, steps)
+    ours = problem.ours(recipe.stepper).cpu()
+    timers = {}
+    for peer, variant in itertools.product(("exponax", "jax-cfd", "torch-cfd"), ("", "map")):
+        timers[f"{peer} {variant}"], result = problem.peer(bench, peer, recipe.stepper, variant)
+        if not relative_error(result, ours).max() < 1e-2:
+            raise SystemExit(f"the first-order scheme of {peer} disagrees with ours")
+    times = bench.race(timers)
+    fastest = min(times, key=times.__getitem__)
+    all_steps = SAMPLES * recipe.times[-1] / recipe.dt
+    return fastest.split()[0], times[fastest] * all_steps / (batch * steps)
+
+
+def _loading_seconds(data: Dataset) -> float:
+    """The time to read one epoch's windows."""
+    windows = TrainingWindows(data, split(data).training, Training())
+    start = time.perf_counter()
+    for _ in windows:
+        pass
+    return time.perf_counter() - start
 
 
 def _write_foreign_files(data: Dataset, folder: Path) -> None:

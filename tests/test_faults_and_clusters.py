@@ -46,6 +46,10 @@ def vorticity(path):
         return file["vorticity"][:]
 
 
+def weights(folder):
+    return torch.nn.utils.parameters_to_vector(fno.load(folder).parameters())
+
+
 def test_killed_commands_lose_nothing():
     printed = subprocess.check_output(
         [sys.executable, "-m", "benchmarks.faults", "--kills", "2"], cwd=Path(__file__).parents[1], text=True
@@ -78,8 +82,7 @@ def test_two_nodes_train_and_finetune_alike(run, dataset):
     run("fno train --out one", *settings)
     run("fno train --out two --stop-after 1", *settings)
     on_two_nodes("fno train --out two", *settings)
-    one, two = (torch.nn.utils.parameters_to_vector(fno.load(folder).parameters()) for folder in ("one", "two"))
-    assert error(two, one) < 1e-5
+    assert error(weights("two"), weights("one")) < 1e-5
     run("finetune --model one --out one.h5 --data", dataset)
     on_two_nodes("finetune --device cpu --model one --out two.h5 --data", dataset)
     assert error(vorticity("two.h5"), vorticity("one.h5")) < 1e-13

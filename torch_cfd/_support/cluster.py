@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -67,11 +68,21 @@ def on_leader(work: Callable[[], T]) -> T:
             outcome[0] = work()
         except SHARED_ERRORS as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    with in_contact():
+        dist.broadcast_object_list(outcome)
     (result,) = outcome
     if isinstance(result, Exception):
         raise result
     return result
+
+
+@contextmanager
+def in_contact() -> Iterator[None]:
+    """Around an exchange with other processes: report it in one line if one of them has died."""
+    try:
+        yield
+    except RuntimeError as error:  # how gloo reports a closed connection
+        raise ReportedError("another process of this job has stopped. Run the same command again.") from error
 
 
 def _device_named(name: str) -> torch.device:

@@ -99,7 +99,7 @@ class _Dispatcher(Generic[Result]):
             while reply != STOP:
                 reply = self._next_number() if _receive(rank) == WANT_TASK else self._take_result(rank)
                 _send(reply, rank)
-        except RuntimeError:  # how gloo reports a closed connection
+        except RuntimeError:  # its connection has closed
             self.lost.append(rank)
 
     def _take_result(self, rank: int) -> int:
@@ -126,14 +126,16 @@ def _work_for_leader(work: Callable[[int], Iterable[Any]]) -> None:
 
 
 def _ask_for_task() -> int:
-    _send(WANT_TASK, LEADER)
-    return _receive(LEADER)
+    with cluster.in_contact():
+        _send(WANT_TASK, LEADER)
+        return _receive(LEADER)
 
 
 def _hand_over(result: object) -> int:
-    _send(HAVE_RESULT, LEADER)
-    dist.send_object_list([result], LEADER, device=torch.device("cpu"))
-    return _receive(LEADER)
+    with cluster.in_contact():
+        _send(HAVE_RESULT, LEADER)
+        dist.send_object_list([result], LEADER, device=torch.device("cpu"))
+        return _receive(LEADER)
 
 
 def _send(message: int, rank: int) -> None:
