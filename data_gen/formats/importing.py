@@ -1,237 +1,157 @@
 """Convert another program's file into a dataset."""
 
-import hashlib
+import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from tabulate import tabulate
-from torch import Tensor
 
-from data_gen.formats.layouts import open_source
-from data_gen.formats.source import Source
+from data_gen.formats.conversion import Conversion
+from data_gen.formats.layouts import read_layout
+from data_gen.formats.physics import Description, Setting, request_of
 from data_gen.settings import Import
-from torch_cfd import operators
-from torch_cfd._support import cluster
 from torch_cfd._support.files import require_distinct
+from torch_cfd._support.fingerprints import file_fingerprint
+from torch_cfd._support.jobs import Job
 from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid
-from torch_cfd.runs import flows
-from torch_cfd.runs.presets import preset_named
-from torch_cfd.runs.settings import EquationName, Physics
-from torch_cfd.stepping.schedule import checked_times
-from torch_cfd.storage import Blueprint, Piece, fill
-from torch_cfd.storage.arrays import open_arrays
+from torch_cfd.storage import Blueprint, Dataset, Piece, fill
+from torch_cfd.storage.arrays import Trajectories, open_arrays
 
-EQUATIONS: tuple[EquationName, ...] = ("burgers", "navier-stokes-2d", "navier-stokes-3d")
+logger = logging.getLogger(__name__)
+
 BLOCK_POINTS = 2**22
-FINGERPRINT_BYTES = 2**20
+"""Values in hand at a time: enough to hide the cost of a read, and 32 MB in double precision."""
+SAME_VALUES = 1e-5
+"""The share of a frame's peak by which two single-precision conversions of it may differ."""
+READING = "by names and coordinates"
+"""Part of the job, so that a file which release 0.1 read in another way does not count as imported."""
 
 
-def import_file(path: Path | str, out: Path | str, overwrite: bool = False, **settings: Any) -> None:
-    """`settings` are the fields of `Import` and `Physics`. Where each physical value came from is printed."""
-    path, out = Path(path), Path(out)
-    options, flags = (
-        Import.part_of(settings),
-        {name: value for name, value in settings.items() if name not in Import.model_fields},
-    )
+def import_file(path: Path | str, out: Path | str, overwrite: bool = False, **settings: Any) -> dict[str, Setting]:
+    """Write the trajectories in another program's file as a dataset. A stopped import continues.
+
+    Args:
+        path: A .mat, .pt, .npy, .npz, .nc, .h5, .csv or .txt file.
+        out: The dataset to write.
+        overwrite: Replace `out` if it exists.
+        **settings: The flags of `data-gen import`, such as `viscosity`, `preset`, `axes` and `plain`.
+
+    Returns:
+        Each setting that something gave, with its value and its origin.
+
+    Raises:
+        InputError: The file is damaged or ambiguous, or a setting is missing. The message names the flag.
+    """
+    path = Path(path)
+    out = Path(out)
+    options = Import.part_of(settings)
+    flags = {name: value for name, value in settings.items() if name not in Import.model_fields}
+    if options.plain and (flags.keys() - {"length"} or options.offset):
+        raise InputError("--plain takes no equation and no --offset")
     require_distinct(out, path)
     with open_arrays(path) as file:
-        source = open_source(file, options)
-        conversion = _Conversion(source, options, flags)
-        job = (
-            {"command": "import", "file": _fingerprint(path)}
-            | options.model_dump()
-            | (conversion.physics.model_dump() if conversion.physics else {})
+        layout, found = read_layout(file, options.layout, request_of(options, flags))
+        if layout == "dataset" and not settings:
+            raise InputError(f"{path} is already a dataset. To state other physics for it, pass those flags.")
+        description = Description(found, layout, options, flags)
+        conversion = Conversion(description)
+        blueprint = _blueprint(_job(conversion, out), conversion, layout)
+        grid = " × ".join(map(str, conversion.shape))
+        logger.info(
+            "%s: %s layout, %d trajectories of %d frames on %s", path, layout, found.samples, found.frames, grid
         )
-        blueprint = conversion.blueprint(job)
-        cluster.say(conversion.summary(path))
-        frame_points = source.components * math.prod(source.shape)
-        # MATLAB's fastest axis is the sample, so there a block is many samples of few frames.
-        by_frame = file.reversed_axes or path.suffix.lower() == ".mat"
-        batch = min(source.samples, max(1, BLOCK_POINTS // (frame_points * (1 if by_frame else source.frames))))
-        step = max(1, BLOCK_POINTS // (frame_points * batch))
-
-        def compute(rows: list[int]) -> Iterator[Piece]:
-            for members in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
-                for first in range(0, source.frames, step):
-                    values = source.read(
-                        slice(members[0], members[-1] + 1), slice(first, min(first + step, source.frames))
-                    )
-                    if not (finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():
-                        raise InputError(f"sample {members[finite.argmin()]} of {path} holds NaN or infinite values")
-                    yield Piece(members.tolist(), first, blueprint.split(conversion.convert(values)))
-
-        if fill(out, blueprint, compute, batch, "import", overwrite):
-            cluster.say(f"Wrote {source.samples} trajectories of {source.frames} frames to {out}.")
+        logger.info("%s", "\n".join([description.table(), *(f"Note: {note}." for note in found.notes)]))
+        copier = _Copier(conversion, blueprint)
+        if fill(out, blueprint, copier.pieces, copier.batch, "import", overwrite):
+            gaps = f" {copier.gaps:,} missing values are stored as NaN." if copier.gaps else ""
+            logger.info("Wrote %d trajectories of %d frames to %s.%s", found.samples, found.frames, out, gaps)
+    return description.settings
 
 
-class _Conversion:
-    """Settles the equation and the times, and brings frames into this project's conventions."""
+class _Copier:
+    """Reads the file in blocks that follow its order on the disk, and converts them."""
 
-    def __init__(self, source: Source, options: Import, flags: dict[str, Any]) -> None:
-        self.source, self.options, self.ndim = source, options, len(source.shape)
-        if options.swap_axes and self.ndim != 2:
-            raise InputError("--swap-axes needs a 2-D file")
-        if options.plain and (flags.keys() - {"length"} or options.offset):
-            raise InputError("--plain takes no equation and no --offset")
-        if source.not_periodic and not options.plain:
-            raise InputError(f"the flow is not periodic: {source.not_periodic}. --plain imports it for training alone.")
-        self.shape = source.shape[:: -1 if options.swap_axes else 1]
-        self.first = source.read(slice(0, 1), slice(0, 1))
-        self.values, self.origins = self._resolve(flags)
-        self.physics = None if options.plain else self._physics()
-        box = (
-            Physics(equation=EQUATIONS[self.ndim - 1], length=self.values["length"])
-            if self.physics is None and "length" in self.values
-            else self.physics
-        )
-        self.length = box.length if box else (1.0,)
+    def __init__(self, conversion: Conversion, blueprint: Blueprint) -> None:
+        self.conversion = conversion
+        self.blueprint = blueprint
+        self.found = conversion.found
+        self.gaps = 0
+        frame_points = self.found.components * math.prod(self.found.shape)
+        sample_points = frame_points if self._time_is_slower() else frame_points * self.found.frames
+        self.batch = min(self.found.samples, max(1, BLOCK_POINTS // sample_points))
+        self._frames_per_block = max(1, BLOCK_POINTS // (frame_points * self.batch))
 
-    def _resolve(self, flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        source, options, preset = self.source, self.options, {}
-        if options.preset:
-            flow = preset_named(options.preset).flow
-            preset = dict(Physics.part_of(flow)) | {"spacing": flow.spacing, "start_time": flow.warmup}
-        stated = dict(source.stated)
-        if options.swap_axes and "length" in stated:
-            stated["length"] = np.ravel(stated["length"])[::-1].tolist()
-        if source.times is not None:
-            stated |= {"start_time": float(checked_times(source.times)[0])}
-            stated |= {"spacing": float(np.diff(source.times).mean())} if source.frames > 1 else {}
-        assumed = {
-            "equation": EQUATIONS[self.ndim - 1],
-            "drag": 0.0,
-            "forcing": "none",
-            "start_time": 0.0,
-        }
-        layers = {
-            "assumed": assumed | ({"spacing": 1.0} if options.plain or source.frames == 1 else {}),
-            f"the {source.layout} layout": source.customary,
-            f"the preset {options.preset}": preset,
-            "the file": stated,
-            "a flag": flags | options.model_dump(include={"spacing", "start_time"}, exclude_none=True),
-        }
-        values = {name: value for layer in layers.values() for name, value in layer.items()}
-        return values, {name: origin for origin, layer in layers.items() for name in layer}
+    def pieces(self, rows: list[int]) -> Iterator[Piece]:
+        for members in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
+            samples = slice(members[0], members[-1] + 1)
+            for first in range(0, self.found.frames, self._frames_per_block):
+                frames = slice(first, min(first + self._frames_per_block, self.found.frames))
+                values = self.found.read(samples, frames)
+                self._count_gaps(values, members)
+                yield Piece(members.tolist(), first, self.blueprint.split(self.conversion.convert(values)))
 
-    def _physics(self) -> Physics:
-        if missing := [f"--{name}" for name in ("length", "viscosity", "spacing") if name not in self.values]:
-            hint = " If it is PINO's, pass --layout pino." * (
-                self.source.layout == "array" and self.source.views[0].axes == "ntxy"
-            )
-            raise InputError(
-                f"the file does not state {', '.join(missing)}. Give the flags, a --preset, or --plain for "
-                f"training without an equation.{hint}"
-            )
-        physics = Physics(
-            **{
-                name: value
-                for name, value in self.values.items()
-                if name not in ("spacing", "start_time", "consecutive")
-            }
-        )
-        flow = self.source.components - len(physics.diffusivities)
-        if physics.ndim != self.ndim or flow not in ({1, 2} if self.ndim == 2 else {self.ndim}):
-            raise InputError(
-                f"{self.source.components} component(s) in {self.ndim}-D do not fit {physics.equation}. See "
-                "--axes and --plain."
-            )
-        self.grid = Grid(self.shape, physics.length)
-        if flow == 2 and "vorticity" in physics.fields and "mean_flow" not in self.values:
-            velocity = self._aligned(self.first)[0, 0, :2].double()
-            if (mean := velocity.mean((1, 2))).norm() > 1e-4 * velocity.square().mean().sqrt():
-                self.origins["mean_flow"] = "the first frame"
-                return physics.but(mean_flow=mean.tolist())
-        return physics
+    def _time_is_slower(self) -> bool:
+        """Whether a frame of all samples lies together, as in MATLAB's files, and not a sample's frames."""
+        axes = self.found.views[0].axes
+        if self.found.file.path.suffix.lower() == ".mat":
+            axes = axes[::-1]
+        return axes.find("t") < axes.find("n")
 
-    def blueprint(self, job: dict[str, Any]) -> Blueprint:
-        source, physics = self.source, self.physics
-        times = self.values["start_time"] + self.values["spacing"] * np.arange(source.frames)
-        if (
-            source.times is not None
-            and self.options.spacing is None
-            and np.ptp(source.times - times) > 1e-6 * np.abs(times).max()
-        ):
-            times = source.times - source.times[0] + times[0]  # uneven, and not by single-precision rounding
-        fields = physics.fields if physics else {"field": source.components}
-        blueprint = Blueprint(
-            job, fields, range(source.samples), times.tolist(), self.shape, self.length, str(self.first.dtype)
-        )
-        blueprint.attributes |= {
-            "imported_from": source.layout,
-            "preset": self.options.preset or "",
-            "consecutive": int(self._consecutive()),
-        }
-        if physics:
-            blueprint.describe(physics, flows.steady_source(physics, self.shape))
-        return blueprint
-
-    def summary(self, path: Path) -> str:
-        source, physics = self.source, self.physics
-        shown = ["equation", "length", "viscosity", "drag", "forcing"] if physics else []
-        shown += ["forcing_wavenumber", "forcing_amplitude"] * bool(physics and physics.forcing != "none") + [
-            "mean_flow"
-        ] * bool(physics and physics.mean_flow)
-        values = self.values | (dict(physics) if physics else {})
-        table = [[name, values[name], self.origins.get(name, "assumed")] for name in (*shown, "spacing", "start_time")]
-        title = (
-            f"{path}: {source.layout} layout, {source.samples} trajectories of {source.frames} frames on "
-            f"{' × '.join(map(str, self.shape))}"
-        )
-        return "\n".join(
-            [title, tabulate(table, ["setting", "value", "from"]), *(f"Note: {note}." for note in source.notes)]
-        )
-
-    def convert(self, values: np.ndarray) -> Tensor:
-        frames, physics = self._aligned(values), self.physics
-        if physics is None or self.ndim != 2:
-            return frames
-        flow, scalars = frames.tensor_split([frames.shape[2] - len(physics.diffusivities)], 2)
-        if "vorticity" in physics.fields and flow.shape[2] == 2:
-            drift = flow.mean((-2, -1)) - flow.new_tensor(physics.mean_flow or (0, 0))
-            if (drift.norm(dim=-1) > 1e-3 * flow.square().mean((-3, -2, -1)).sqrt()).any():
-                raise InputError(
-                    "the mean velocity differs between frames or samples, and a vorticity would lose it. "
-                    "Pass --form velocity."
-                )
-            flow = operators.vorticity(self.grid, flow)[:, :, None]
-        elif "velocity" in physics.fields and flow.shape[2] == 1:
-            flow = operators.velocity(self.grid, flow[:, :, 0])
-        return torch.cat([flow, scalars], 2) if physics.diffusivities else flow
-
-    def _aligned(self, values: np.ndarray) -> Tensor:
-        """Frames on the points x_i = iL/n, with x before y."""
-        frames = torch.from_numpy(np.ascontiguousarray(values, self.first.dtype))
-        offsets = [self.options.offset] if self.options.offset else self.source.offsets
-        if any(len(offset) not in (1, self.ndim) for offset in offsets):
-            raise InputError(f"an offset needs one number, or one for each of the {self.ndim} axes")
-        if not self.options.plain and np.any(offsets):
-            cells, grid = np.broadcast_to(offsets, (frames.shape[2], self.ndim)), Grid(self.source.shape)
-            frames = torch.stack(
-                [grid.shifted(part, shift.tolist()) for part, shift in zip(frames.unbind(2), cells)], 2
-            )
-        return frames.mT if self.options.swap_axes else frames
-
-    def _consecutive(self) -> bool:
-        """Whether the samples are pieces of one run, which a split must keep apart."""
-        source = self.source
-        if self.values.get("consecutive") or source.samples < 2 or source.frames < 2:
-            return bool(self.values.get("consecutive"))
-        end = source.read(slice(0, 1), slice(source.frames - 1, source.frames))
-        return bool(np.array_equal(end, source.read(slice(1, 2), slice(0, 1))) and not np.array_equal(end, self.first))
+    def _count_gaps(self, values: np.ndarray, members: np.ndarray) -> None:
+        if np.isfinite(values).all():
+            return
+        infinite = np.isinf(values).reshape(len(values), -1).any(1)
+        if infinite.any():
+            raise InputError(f"sample {members[infinite.argmax()]} of {self.found.file.path} holds infinite values")
+        self.gaps += int(np.isnan(values).sum())
 
 
-def _fingerprint(path: Path) -> str:
-    """The file's size, and a hash of up to 64 evenly spread blocks of it."""
-    size, total = path.stat().st_size, hashlib.sha256()
-    with path.open("rb") as file:
-        for start in np.linspace(0, max(0, size - FINGERPRINT_BYTES), min(64, size // FINGERPRINT_BYTES + 2)).astype(
-            int
-        ):
-            file.seek(start)
-            total.update(file.read(FINGERPRINT_BYTES))
-    return f"{size} bytes, {total.hexdigest()[:16]}"
+def _job(conversion: Conversion, out: Path) -> Job:
+    models = [conversion.options] if conversion.physics is None else [conversion.options, conversion.physics]
+    job = Job.of(*models, command="import", file=file_fingerprint(conversion.found.file.path), reading=READING)
+    job.defaults["reading"] = READING if _was_read_alike(conversion, out) else "by the rules of release 0.1"
+    if conversion.physics is None:
+        job.settings["length"] = list(conversion.description.length)
+        job.defaults["length"] = job.settings["length"]
+    return job
+
+
+def _was_read_alike(conversion: Conversion, out: Path) -> bool:
+    """Whether an existing output has the times and the latest frame that this import would give it."""
+    with suppress(InputError, ValueError), Dataset(out, allow_unfinished=True) as data:
+        row = int(np.flatnonzero(data.frames_written).max())
+        frame = int(data.frames_written[row]) - 1
+        expected = conversion.convert(conversion.found.frame(row, frame)[None, None])[0].numpy()
+        tolerance = SAME_VALUES * np.abs(expected).max()
+        same_frame = np.allclose(data.values(row, frame, frame + 1), expected, rtol=0, atol=tolerance)
+        return same_frame and np.allclose(data.times, conversion.description.times)
+    return False
+
+
+def _blueprint(job: Job, conversion: Conversion, layout: str) -> Blueprint:
+    description = conversion.description
+    found = conversion.found
+    samples = found.per_sample.get("sample", np.arange(found.samples)).tolist()
+    times = description.times.tolist()
+    blueprint = Blueprint(
+        job, conversion.fields, samples, times, conversion.shape, description.length, str(conversion.dtype)
+    )
+    blueprint.attributes["imported_from"] = layout
+    blueprint.attributes["preset"] = conversion.options.preset or ""
+    consecutive = description.get("consecutive")
+    blueprint.attributes["consecutive"] = int(_are_consecutive(found) if consecutive is None else consecutive)
+    if "trajectory" in found.per_sample:
+        blueprint.constants["trajectory"] = (("sample",), found.per_sample["trajectory"])
+    if conversion.physics is not None:
+        blueprint.describe(conversion.physics, conversion.source(), description.viscosities)
+    return blueprint
+
+
+def _are_consecutive(found: Trajectories) -> bool:
+    """Whether each sample starts where the one before it ends. The test stops at the first that does not."""
+    if found.samples < 2 or np.array_equal(found.frame(0, 0), found.frame(0, -1)):
+        return False
+    return all(np.array_equal(found.frame(row - 1, -1), found.frame(row, 0)) for row in range(1, found.samples))

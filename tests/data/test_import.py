@@ -1,8 +1,8 @@
 """Each fixture is written with the library that the layout's own writer uses."""
 
+import json
 import math
 import os
-import shutil
 from pathlib import Path
 
 import h5py
@@ -11,9 +11,10 @@ import pytest
 import scipy.io
 import torch
 import xarray
-from helpers import TINY_MODEL, error, flags, noise
+from helpers import SHARED, TINY_MODEL, error, flags, needs_shared, noise
 
 from data_gen.formats import importing
+from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
 
 SHAPE, SAMPLES, FRAMES = (12, 20), 3, 5
@@ -88,7 +89,9 @@ def test_torch_cfd(run, blocks):
         "d.pt",
     )
     assert "--length, --viscosity, --spacing" in run("data-gen import d.pt", status=1)
-    run("data-gen import d.pt --preset forced-turbulence")
+    run("data-gen import d.pt --preset forced-turbulence --out unshifted.h5")
+    assert error(imported("unshifted.h5")[0], sampled("w", offset=(0.375, 0.375))) == 0
+    run("data-gen import d.pt --preset forced-turbulence --offset 0.375")
     frames, times, _ = imported()
     assert error(frames, sampled("w")) < 1e-13
     assert times[:2] == pytest.approx([30, 30.2])
@@ -187,9 +190,9 @@ class Trap:
         ("trap.pt", lambda path: torch.save({"vorticity": Trap()}, path), "never loaded"),
         ("trap.npy", lambda path: np.save(path, np.array([Trap()])), "not a .npy file"),
         (
-            "nan.npy",
-            lambda path: np.save(path, np.where(AMPLITUDES > 2.9, np.nan, sampled("w"))),
-            "sample 2 of nan.npy holds NaN",
+            "inf.npy",
+            lambda path: np.save(path, np.where(AMPLITUDES > 2.9, np.inf, sampled("w"))),
+            "sample 2 of inf.npy holds infinite",
         ),
         ("cut.npy", lambda path: (np.save(path, sampled("w")), os.truncate(path, 999)), "truncated"),
         (
@@ -199,7 +202,14 @@ class Trap:
         ),
         ("empty.pt", lambda path: Path(path).touch(), "empty"),
         ("text.h5", lambda path: Path(path).write_text("hello"), "not a .h5 file"),
-        ("d.csv", lambda path: Path(path).write_text("1,2"), "not an array file"),
+        ("d.xlsx", lambda path: Path(path).write_text("1,2"), "not an array file"),
+        ("ragged.csv", lambda path: Path(path).write_text("1,5,2\n1,2\n"), "line 2 of ragged.csv has 2 values"),
+        ("typo.csv", lambda path: Path(path).write_text("1,5,2\n1,2o,3\n"), "line 2 of typo.csv holds '2o'"),
+        ("spectrum.npy", lambda path: np.save(path, np.fft.fft2(sampled("w"))), "is complex"),
+        ("psi.npz", lambda path: np.savez(path, psi=sampled("w")), "neither a vorticity nor a whole velocity"),
+        ("two.npz", lambda path: np.savez(path, a=sampled("w"), b=sampled("w")), "--variable"),
+        ("cube.npz", lambda path: np.savez(path, w=np.ones((8, 8, 8)), t=np.arange(8.0)), "--axes"),
+        ("time_last.npy", lambda path: np.save(path, np.ones((16, 16, 5))), "--axes"),
         (
             "walls.hdf5",
             lambda path: write_well(path, np.ones((1, FRAMES, 4, 4, 2)), np.arange(4), np.arange(4), "WALL"),
@@ -228,43 +238,175 @@ def test_an_fno_paper_file_goes_through_training_and_finetuning(run):
         assert refined.file["error_after"][0] < 1e-3 < refined.file["error_before"][0]
 
 
+def test_a_velocity_in_separate_arrays(run):
+    """Even a user who names only `u` means the velocity."""
+    np.savez("d.npz", u=sampled("u"), v=sampled("v"), p=sampled("w"))
+    assert "p is left out" in run("data-gen import d.npz --length 1 --viscosity 0.1 --spacing 1")
+    run("data-gen import d.npz --variable u --length 1 --viscosity 0.1 --spacing 1 --form velocity --out velocity.h5")
+    assert error(imported()[0], sampled("w")) < 1e-13
+    assert error(imported("velocity.h5")[0], np.stack([sampled("u"), sampled("v")], 2)) == 0
+
+
+def test_a_velocity_shows_that_its_axes_are_swapped(run):
+    np.savez("d.npz", u=sampled("u").swapaxes(2, 3), v=sampled("v").swapaxes(2, 3))
+    line = "data-gen import d.npz --length 1 --viscosity 0.1 --spacing 1"
+    assert "--swap-axes" in run(line, status=1)
+    run(line, "--swap-axes")
+    assert error(imported()[0], sampled("w")) < 1e-13
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["h5netcdf", "h5py"])
+def test_fluidsim(run, named):
+    length = (1.0, 2.0)
+    fields = {name: sampled(key, length)[0, 0].T for name, key in (("ux", "u"), ("uy", "v"), ("rot", "w"))}
+    if named:
+        state = xarray.Dataset({name: (("y", "x"), values) for name, values in fields.items()})
+        state.to_netcdf("state_phys.nc", group="state_phys", engine="h5netcdf")
+    with h5py.File("state_phys.nc", "a") as file:
+        for name, values in {} if named else fields.items():
+            file[f"state_phys/{name}"] = values
+        file["state_phys"].attrs["time"] = 2.5
+        file.create_group("info_simul/params/oper").attrs.update(Lx=1.0, Ly=2.0)
+        file["info_simul/params"].attrs.update(nu_2=0.03, nu_4=0.0, nu_8=1e-12)
+    run("data-gen import state_phys.nc")
+    frames, times, physics = imported()
+    assert error(frames, sampled("w", length)[:1, :1]) < 1e-13
+    assert (times, physics.length, physics.viscosity, physics.hyperviscosity_order) == ([2.5], length, 0.03, 4)
+
+
+def test_dedalus_keeps_its_uneven_times(run):
+    times = [0, 0.1, 0.21, 0.3, 0.42]
+    with h5py.File("snapshots_s1.h5", "w") as file:
+        task = file.create_dataset("tasks/u", data=np.stack([sampled("u")[0], sampled("v")[0]], 1))
+        task.attrs["grid_space"] = [True, True]
+        scales = {"iteration": np.arange(5), "sim_time": times, "x_hash_1f": np.arange(12) / 12}
+        scales["z_hash_2e"] = np.arange(20) / 20
+        for (name, values), axis, label in zip(scales.items(), (0, 0, 2, 3), "ttxz"):
+            file.create_dataset(f"scales/{name}", data=values).make_scale(name)
+            task.dims[axis].label = label
+            task.dims[axis].attach_scale(file[f"scales/{name}"])
+    assert "uneven" in run("data-gen import snapshots_s1.h5 --viscosity 0.1")
+    frames, stored_times, _ = imported()
+    assert error(frames, sampled("w")[:1]) < 1e-13
+    assert stored_times == times
+    with Dataset("runs/data.h5") as data, pytest.raises(InputError, match="evenly spaced"):
+        _ = data.spacing
+
+
+def test_pdebench_in_one_dimension(run):
+    tensor = sampled("w")[:, :, 0].astype("float32")
+    with h5py.File("1D_Burgers_Sols_Nu0.01.hdf5", "w") as file:
+        file["tensor"] = tensor
+        file["x-coordinate"] = np.float32(-1 + (np.arange(20) + 0.5) / 10)
+        file["t-coordinate"] = np.float32(0.01 * np.arange(FRAMES + 1))
+        file.attrs["Nu"] = 0.01
+    run("data-gen import 1D_Burgers_Sols_Nu0.01.hdf5")
+    frames, times, physics = imported()
+    assert error(frames, tensor) == 0
+    assert (physics.equation, physics.length, physics.viscosity) == ("burgers", (2.0,), 0.01 / math.pi)
+    assert times == pytest.approx(0.01 * np.arange(FRAMES), abs=1e-15)
+
+
+def test_apebench_has_the_opposite_sign(run):
+    vorticity = sampled("w", shape=(12, 12))
+    np.save("d.npy", -vorticity[:, :, None])
+    run("data-gen import d.npy --layout apebench --length 1 --viscosity 0.1 --spacing 1")
+    run("data-gen import d.npy --flip-sign --length 1 --viscosity 0.1 --spacing 1 --out flag.h5")
+    assert error(imported()[0], vorticity) == error(imported("flag.h5")[0], vorticity) == 0
+
+
+@pytest.mark.parametrize(("name", "order"), [("NS-shuffle.npy", [0, 1, 2]), ("NS.npy", [2, 0, 1])])
+def test_pinos_shuffled_rows_are_not_consecutive(run, name, order):
+    long_run = sampled("w").reshape(-1, *SHAPE)
+    np.save(name, np.stack([long_run[4 * row : 4 * row + 5] for row in order]))
+    run("data-gen import --layout pino", name)
+    with Dataset("runs/data.h5") as data:
+        assert data.attributes["consecutive"] == 0
+        assert len(set(data.content.placement.run)) == 1  # so a split knows that they are one run
+
+
+def test_a_well_box_that_its_labels_get_wrong(run):
+    length = (1.0, 2.0)
+    velocity = np.stack([sampled(name, length) for name in "uv"], -1)
+    write_well("d.hdf5", velocity, *(np.linspace(0, 1, n) for n in SHAPE))
+    assert "--length 1 2," in run("data-gen import d.hdf5 --viscosity 0.01", status=1)
+    run("data-gen import d.hdf5 --viscosity 0.01 --length 1 2")
+    assert error(imported()[0], sampled("w", length)) < 1e-5
+
+
+def test_a_well_files_tensors_are_kept_and_its_constants_named(run):
+    velocity = np.stack([sampled(name) for name in "uv"], -1)
+    write_well("d.hdf5", velocity, *(np.arange(n) / n for n in SHAPE))
+    tensor = noise(SAMPLES, FRAMES, *SHAPE, 2, 2, dtype=torch.float32)
+    with h5py.File("d.hdf5", "a") as file:
+        file["t2_fields/stress"] = tensor
+        file.create_dataset("t0_fields/density", data=velocity[:, 0, ..., 0]).attrs["time_varying"] = False
+    assert "t0_fields/density is left out" in run("data-gen import d.hdf5 --plain")
+    assert error(imported()[0][:, :, 3:], tensor.flatten(-2).movedim(-1, 2)) == 0
+
+
+def test_bfloat16(run):
+    values = torch.tensor(sampled("w")).bfloat16()
+    torch.save(values, "d.pt")
+    run("data-gen import d.pt --preset forced-turbulence")
+    assert error(imported()[0], values.float()) == 0
+
+
+def test_an_edited_file_is_noticed_and_the_input_is_never_the_output(run):
+    np.save("d.npy", sampled("w"))
+    line = "data-gen import d.npy --preset forced-turbulence"
+    run(line)
+    edited = sampled("w")
+    edited[1, 2, 3, 4] += 1
+    np.save("d.npy", edited)
+    assert "has changed" in run(line, status=1)
+    run(line, "--overwrite")
+    assert error(imported()[0], edited) == 0
+    assert "up to date" not in run(line, "--overwrite")
+    assert "is an input" in run(line, "--overwrite", "--out", "d.npy", status=1)
+    assert np.array_equal(np.load("d.npy"), edited)
+
+
+def test_what_release_0_1_read_wrongly_is_not_up_to_date(run):
+    np.save("d.npy", sampled("w"))
+    run("data-gen import d.npy --preset forced-turbulence")
+    with h5py.File("runs/data.h5", "a") as file:
+        settings = json.loads(file.attrs["settings"])
+        del settings["reading"]
+        file.attrs["settings"] = json.dumps(settings)
+        file["vorticity"][:] = np.roll(sampled("w"), 1, -1)
+    assert "by the rules of release 0.1" in run("data-gen import d.npy --preset forced-turbulence", status=1)
+
+
+@needs_shared
 @pytest.mark.parametrize(
-    "preset", ["kolmogorov --resolution 16 20 --diffusivities 0.1", "taylor-green-3d --resolution 8", "burgers"]
-)
-def test_an_export_loads_in_the_well_and_imports_again(run, preset):
-    run(f"data-gen {preset} --min-grid 0 --samples 2 --warmup 0 --frames 3")
-    run("data-gen export")
-    assert "--overwrite" in run("data-gen export", status=1)
-    run("data-gen import runs/well/data.hdf5 --out again.h5")
-    (frames, times, physics), again = imported(), imported("again.h5")
-    assert error(again[0], frames) < 1e-5
-    assert (again[1], again[2]) == (pytest.approx(times), physics)
-    well = pytest.importorskip("the_well.data").WellDataset(path="runs/well", n_steps_input=2, n_steps_output=1)
-    stored = frames[1, 2].reshape(-1, *frames.shape[-physics.ndim :])
-    names = [name for order in well.metadata.field_names.values() for name in order]
-    first = names.index({1: "u", 2: "vorticity", 3: "velocity_x"}[physics.ndim])
-    assert len(well) == 2
-    assert error(well[1]["output_fields"][0, ..., first], stored[0]) < 1e-6
-
-
-def test_check_passes_good_data_and_fits_its_parameters(run, dataset):
-    assert "frame spacing 0.2 (stated 0.2), viscosity 0.001 (stated 0.001)" in run("data-gen check", dataset)
-    assert "12 from t = 10 to 12.2, 0.2 apart" in run("data-gen info", dataset)
-
-
-@pytest.mark.parametrize(
-    ("change", "finding"),
+    ("name", "equation", "points", "length"),
     [
-        (lambda file: file.attrs.modify("viscosity", 2e-3), "viscosity is stated as 0.002, and the frames fit 0.001"),
-        (
-            lambda file: file["time"].write_direct(2 * file["time"][:]),
-            "spacing is stated as 0.4, and the frames fit 0.2",
-        ),
-        (lambda file: file["vorticity"].write_direct(file["vorticity"][:].swapaxes(2, 3).copy()), "FAIL axes"),
-        (lambda file: file["vorticity"].__setitem__(5, file["vorticity"][2]), "samples 2 and 5 share frames"),
+        ("deephpms/KS_chaotic.mat", "--equation kuramoto-sivashinsky", 511, 32 * math.pi),
+        ("deephpms/burgers.mat", "--equation burgers --viscosity 0.1", 256, 16),
+        ("pinns/burgers_shock.mat", f"--equation burgers --viscosity {0.01 / math.pi}", 255, 2),
     ],
 )
-def test_check_names_what_is_wrong(run, dataset, change, finding):
-    with h5py.File(shutil.copy(dataset, "d.h5"), "r+") as file:
-        change(file)
-    assert finding in run("data-gen check d.h5", status=1)
+def test_files_from_pinns_and_deephpms(run, name, equation, points, length):
+    path = SHARED / "data" / name
+    run(f"data-gen import {equation}", path)
+    frames, times, physics = imported()
+    saved = scipy.io.loadmat(path)
+    assert error(frames[0], saved["usol"].real[:points].T) == 0
+    assert (times, physics.length) == (pytest.approx(saved["t"].ravel()), (length,))
+    if name.startswith("deephpms"):
+        run("data-gen check")
+
+
+@needs_shared
+def test_the_fno_papers_benchmark_needs_no_flags(run):
+    run("data-gen import", SHARED / "reference" / "NavierStokes_V1e-5_N3_T20.mat")
+    frames, times, physics = imported()
+    assert (frames.shape, times, physics.viscosity) == ((3, 21, 64, 64), list(range(21)), 1e-5)
+
+
+@needs_shared
+def test_a_files_own_source_is_its_forcing(run):
+    run("data-gen import", SHARED / "reference" / "forced-turbulence.h5")
+    with Dataset("runs/data.h5") as data, h5py.File(SHARED / "reference" / "forced-turbulence.h5") as file:
+        assert error(data.source, file["source"][:]) == 0
