@@ -27,10 +27,10 @@ def everything(path="runs/data.h5"):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_writes_a_file_that_rebuilds_its_run(run, name):
-    run(f"data-gen {name} --samples 2 --grid 16 --resolution 16 --warmup 0 --frames 2 --dtype float64 --dt 0.002")
+    run(f"data-gen {name} --samples 2 --grid 16 --resolution 16 --warmup 0 --frames 2 --dtype float64 --dt 0.02")
     with Dataset("runs/data.h5") as data:
         frames = data.read(1)
-        assert error(cfd.solve(data.equation(1), frames[0], data.times, 0.002), frames) < 1e-12
+        assert error(cfd.solve(data.equation(1), frames[0], data.times, 0.02), frames) < 1e-12
 
 
 def test_xarray_opens_it_with_named_axes(run):
@@ -57,6 +57,14 @@ def test_coarsening_truncates_the_spectrum(run):
     run(SMALL, "--samples", 1)
     run(SMALL, "--samples", 1, "--resolution", 24, "--out", "fine.h5")
     assert error(cfd.Grid((16, 16)).resample(everything("fine.h5")), everything()) < 1e-14
+
+
+@pytest.mark.parametrize("stored", [12, 16])
+def test_point_samples_are_the_computed_fields_values(run, stored):
+    run(SMALL, "--samples", 1, "--resolution", stored, "--sampling", "points")
+    run(SMALL, "--samples", 1, "--resolution", 48, "--out", "fine.h5")
+    stride = 48 // stored
+    assert error(everything(), everything("fine.h5")[..., ::stride, ::stride]) < 1e-14
 
 
 def test_initial_fields_have_their_published_statistics():

@@ -27,24 +27,36 @@ class Preset(NamedTuple):
         return self.settings
 
 
+_DIAGONAL_WAVE = RunSettings(
+    length=(1.0,),
+    forcing="diagonal-wave",
+    forcing_wavenumber=1,
+    forcing_amplitude=0.1,
+    initial="gaussian",
+    initial_wavenumber=7,
+)
+
+
+def _fno_benchmark(viscosity: float, frames: int, **numerics: Any) -> Preset:
+    """Point samples at t = 1, 2, …, of 1,000 trajectories for training and 200 for testing."""
+    return Preset(
+        f"The FNO paper's benchmark at a viscosity of {viscosity:g}, with {frames} frames.",
+        _DIAGONAL_WAVE.but(viscosity=viscosity, frames=frames, warmup=1, spacing=1, sampling="points", **numerics),
+        1200,
+        {"grid": (256,), "dt": 1e-4, "stepper": "euler-cn", "dealias": "2/3"},
+    )
+
+
 PRESETS = {
     "forced-turbulence": Preset(
         "The FNO paper's flow on the unit square, driven by a diagonal wave.",
-        RunSettings(
-            length=(1.0,),
-            forcing="diagonal-wave",
-            forcing_wavenumber=1,
-            forcing_amplitude=0.1,
-            initial="gaussian",
-            initial_wavenumber=7,
-            warmup=30,
-            spacing=0.2,
-            tolerance=1e-5,
-            min_grid=64,
-        ),
+        _DIAGONAL_WAVE.but(warmup=30, spacing=0.2, tolerance=1e-5, min_grid=64),
         1296,
         {"grid": (256,), "dt": 1e-3, "stepper": "euler-cn", "dealias": "2/3"},
     ),
+    "fno-1e-3": _fno_benchmark(1e-3, 50, min_grid=64, tolerance=1e-3),
+    "fno-1e-4": _fno_benchmark(1e-4, 30, min_grid=96, tolerance=1e-2),
+    "fno-1e-5": _fno_benchmark(1e-5, 20, min_grid=256, dealias="2/3", tolerance=1e-2),
     "decaying-turbulence": Preset(
         "McWilliams' freely decaying turbulence.",
         RunSettings(

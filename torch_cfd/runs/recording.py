@@ -14,8 +14,9 @@ from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError, ResolutionWarning
 from torch_cfd.grid import Grid
 from torch_cfd.stepping.integrator import Integrator
+from torch_cfd._support.jobs import Job
 from torch_cfd._support.memory import require_memory
-from torch_cfd.runs.settings import Flow, Physics
+from torch_cfd.runs.settings import Flow, Physics, RunSettings, canonical
 from torch_cfd.stepping.solver import resolution_warning, trajectory, working_bytes
 from torch_cfd.storage import Blueprint, Piece
 from torch_cfd.storage.blueprint import digest
@@ -24,7 +25,13 @@ from torch_cfd.storage.blueprint import digest
 def flow_blueprint(flow: Flow, samples: Sequence[int], origin: str = "", /, **settings: Any) -> Blueprint:
     """The layout for these samples of a flow. `origin` identifies an initial field that came from a file."""
     blueprint = Blueprint(
-        flow.model_dump() | settings, flow.fields, samples, flow.times, flow.stored_shape, flow.length, flow.dtype
+        Job(flow.model_dump() | settings, canonical=canonical),
+        flow.fields,
+        samples,
+        flow.times,
+        flow.stored_shape,
+        flow.length,
+        flow.dtype,
     )
     blueprint.describe(flow, flows.steady_source(flow, flow.stored_shape), flows.viscosities(flow, samples))
     blueprint.attributes["grid"] = flow.computing_shape
@@ -65,7 +72,7 @@ class Recorder:
     def pieces(self, t0: float, start: int, stop: int) -> Iterator[Piece]:
         """Frames `start` to `stop`, from `state` at time `t0`. It ends up at the last of them."""
         flow, grid = self.flow, self.integrator.equation.grid
-        stored, ends = Grid(flow.stored_shape, flow.length), self.state.clone()
+        ends = self.state.clone()
         blocks = trajectory(self.integrator, self.state, self.blueprint.times[start:stop], flow.dt, t0, flow.tolerance)
         try:
             for members, first, frames in blocks:
@@ -74,12 +81,22 @@ class Recorder:
                 self.tails[members] = self.tails[members].maximum(grid.tail(frames[:, -1]).amax(1).cpu())
                 arrays = {
                     "spectral_tail": self.tails[members].numpy(),
-                    **self.blueprint.split(stored.to_physical(frames)),
+                    **self.blueprint.split(on_stored_grid(flow, frames, grid.shape)),
                 }
                 yield Piece([self.rows[member] for member in members], start + first, arrays)
         except BlowUpError as error:
             raise BlowUpError(self.blueprint.samples[self.rows[error.sample]], error.time, error.cfl) from None
         self.state = ends
+
+
+def on_stored_grid(settings: RunSettings, spectra: Tensor, computing_shape: Sequence[int]) -> Tensor:
+    """The `spectra` (..., *modes) of the grid `computing_shape` as fields (..., *shape), sampled as `settings` say."""
+    stored = settings.stored_shape
+    if settings.sampling == "truncated":
+        return Grid(stored).to_physical(spectra)
+    strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
+    whole = Grid([points * stride for points, stride in zip(stored, strides)]).to_physical(spectra)
+    return whole[(..., *(slice(None, None, stride) for stride in strides))].contiguous()
 
 
 def warn_if_unresolved(tails: np.ndarray) -> None:

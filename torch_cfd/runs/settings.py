@@ -291,6 +291,8 @@ class RunSettings(Physics):
     """Frames per trajectory."""
     resolution: Sizes = (64,)
     """The stored grid: one size, or one per axis."""
+    sampling: Literal["truncated", "points"] = "truncated"
+    """Store the modes that fit the stored grid, or the computed field's values at its points."""
     grid: Sizes | None = None
     """The computing grid. By default it is the preset's, or one on which a trial run resolves the flow."""
     min_grid: NonNegativeInt = 0
