@@ -1,4 +1,7 @@
-"""Statistics of fields. Every function is differentiable, and keeps the leading batch and time dimensions."""
+"""Statistics of fields. Every function is differentiable, and keeps the leading batch and time dimensions.
+
+`field` is (..., *equation.field_shape) throughout, and `quantity` is a name from the equation's `quantities`.
+"""
 
 import math
 
@@ -6,109 +9,218 @@ import torch
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation
+from torch_cfd.equations.linear import applied
+from torch_cfd.equations.variables import Quantity
 from torch_cfd.errors import InputError
+from torch_cfd.forcings.base import total_source
 from torch_cfd.grid import Grid
 from torch_cfd.operators import gradient
 from torch_cfd.shells import Shells
 from torch_cfd.stepping.integrator import quadratic_tendency
 
 QUANTITIES = ("energy", "enstrophy")
+"""What every equation with a velocity or a vorticity reports, unless it says otherwise."""
 
 
 def relative_error(value: Tensor, truth: Tensor, dims: int = 2) -> Tensor:
-    """‖value − truth‖₂ / ‖truth‖₂ over the last `dims` dimensions."""
+    """‖value − truth‖₂ / ‖truth‖₂.
+
+    Args:
+        value: What is judged.
+        truth: What it should be.
+        dims: The norms run over this many last dimensions.
+    """
     axes = tuple(range(-dims, 0))
-    size = torch.linalg.vector_norm(truth, dim=axes)
-    return torch.linalg.vector_norm(value - truth, dim=axes) / size.clamp(min=torch.finfo(size.dtype).tiny)
+    # In units of the truth's largest value, no square leaves the range of float32.
+    unit = truth.detach().abs().amax(axes, keepdim=True)
+    unit = torch.where(unit > 0, unit, 1.0)
+    size = torch.linalg.vector_norm(truth / unit, dim=axes)
+    return torch.linalg.vector_norm((value - truth) / unit, dim=axes) / size.clamp(min=torch.finfo(size.dtype).tiny)
+
+
+def amount(equation: Equation, field: Tensor, quantity: str) -> Tensor:
+    """The value (...) of one `quantity` of `equation` for `field`."""
+    function = _declared(equation, quantity).function
+    if function is not None:
+        return function(field)
+    density, _ = _density(equation, field, quantity)
+    return density.sum(equation.grid.axes)
+
+
+def report(equation: Equation, field: Tensor) -> dict[str, Tensor]:
+    """The value (...) of each quantity of `equation` for `field`, by name."""
+    return {name: amount(equation, field, name) for name in equation.quantities()}
 
 
 def energy(equation: Equation, field: Tensor) -> Tensor:
-    """mean |u|² / 2."""
-    return _density(equation, field, "energy")[0].sum(equation.grid.axes)
+    """The energy (...) that `equation` declares for `field`. For a flow it is mean |u|² / 2."""
+    return amount(equation, field, "energy")
 
 
 def enstrophy(equation: Equation, field: Tensor) -> Tensor:
-    """mean |ω|² / 2. In 1-D, ω is ∂x u."""
-    return _density(equation, field, "enstrophy")[0].sum(equation.grid.axes)
+    """The enstrophy (...) that `equation` declares for `field`: for a flow mean |ω|² / 2, with ω = ∂x u in 1-D."""
+    return amount(equation, field, "enstrophy")
 
 
 def spectrum(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:
-    """The shells' wavenumbers, from 0, and the energy or enstrophy in each. They sum to the total."""
+    """A quadratic `quantity` of `equation` in each shell of wavenumbers.
+
+    Returns:
+        The shells' wavenumbers (shell,) from 0, and the amounts (..., shell), which sum to the total for `field`.
+    """
     density, squared = _density(equation, field, quantity)
-    shells = Shells.uniform(squared.sqrt(), _shell_width(equation.grid))
+    shells = _shells(equation.grid, squared)
     return shells.centres.to(field), shells.sum(density)
 
 
+def field_spectra(equation: Equation, field: Tensor) -> tuple[Tensor, Tensor]:
+    """`spectrum` of mean(u²)/2 for each field u of any `equation`: (shell,) and (..., field, shell)."""
+    power, wavenumbers = equation.grid.power(_with_field_axis(equation, field))
+    shells = _shells(equation.grid, torch.as_tensor(sum(k**2 for k in wavenumbers)))
+    return shells.centres.to(field), shells.sum(power / 2)
+
+
 def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str = "energy") -> dict[str, Tensor]:
-    """The terms of d(quantity)/dt = injection − dissipation + transfer, at one time."""
+    """The terms (...) of d(`quantity`)/dt for `field` at one `time`.
+
+    Returns:
+        The terms of "injection" − "dissipation" + "transfer", which come from the forcing, L and N of `equation`.
+        Closures add their own term, "closure".
+    """
     state = equation.to_state(field)
+    closures = [part for part in equation.forcings if part.is_closure]
+    drivers = [part for part in equation.forcings if not part.is_closure]
     tendencies = {
-        "injection": equation.source(time, state),
-        "dissipation": -equation.linear().to(state) * state,
+        "injection": total_source(drivers, equation, time, state),
+        "dissipation": -_linear_tendency(equation, state),
         "transfer": quadratic_tendency(equation, state),
     }
-    return {name: _rate(equation, state, term, quantity).sum(equation.grid.axes) for name, term in tendencies.items()}
+    if closures:
+        tendencies["closure"] = total_source(closures, equation, time, state)
+    return {name: _rate(equation, state, tendency, quantity) for name, tendency in tendencies.items()}
 
 
 def dissipation(equation: Equation, field: Tensor, quantity: str = "energy") -> Tensor:
-    """The rate at which the linear terms (viscosity, hyperviscosity and drag) remove the quantity."""
+    """The rate (...) at which L of `equation`, such as viscosity and drag, removes `quantity` from `field`."""
     state = equation.to_state(field)
-    return -_rate(equation, state, equation.linear().to(state) * state, quantity).sum(equation.grid.axes)
+    return -_rate(equation, state, _linear_tendency(equation, state), quantity)
 
 
 def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:
-    """The shells' wavenumbers, and the rate at which advection carries the quantity past each, to small scales."""
-    grid, state = equation.grid, equation.to_state(field)
-    shells = Shells.uniform(grid.wavenumber_squared().sqrt(), _shell_width(grid))
-    transfer = shells.sum(_rate(equation, state, quadratic_tendency(equation, state), quantity))
+    """The rate at which N of `equation` carries a quadratic `quantity` past each shell, towards small scales.
+
+    Returns:
+        The shells' wavenumbers (shell,), and the fluxes (..., shell) for `field`.
+    """
+    state = equation.to_state(field)
+    shells = _shells(equation.grid, equation.grid.wavenumber_squared())
+    transfer = shells.sum(_rate_by_mode(equation, state, quadratic_tendency(equation, state), quantity))
     return shells.centres.to(field), -transfer.cumsum(-1)
 
 
 def pdf(values: Tensor, points: Tensor, dims: int = 2) -> Tensor:
-    """The probability density of the values in the last `dims` dimensions, at the evenly spaced `points`.
+    """A probability density. Each value is shared between its two nearest points, which makes it differentiable.
 
-    Each value is shared between its two nearest points, which makes the histogram differentiable.
+    Args:
+        values: The samples.
+        points: (point,), evenly spaced.
+        dims: The density is that of the values in this many last dimensions.
+
+    Returns:
+        (..., point).
     """
-    values, count = values.flatten(-dims), len(points)
+    values = values.flatten(-dims)
+    count = len(points)
     spacing = float(points[1] - points[0]) if count > 1 else 0.0
     if spacing <= 0 or not torch.allclose(points.diff(), points.new_tensor(spacing), rtol=1e-3):
         raise InputError("a PDF needs two or more increasing, evenly spaced points")
+    # Spare bins at both ends take the values outside.
     position = ((values - float(points[0])) / spacing + 1).clamp(0, count + 1)
     lower = position.detach().floor()
+    upper_share = position - lower
     bins = values.new_zeros((*values.shape[:-1], count + 3))
-    bins = bins.scatter_add(-1, lower.long(), 1 - position + lower).scatter_add(-1, lower.long() + 1, position - lower)
+    bins = bins.scatter_add(-1, lower.long(), 1 - upper_share)
+    bins = bins.scatter_add(-1, lower.long() + 1, upper_share)
     return bins[..., 1 : count + 1] / (values.shape[-1] * spacing)
 
 
 def qr_invariants(grid: Grid, velocity: Tensor, scale: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Q = −tr(A²)/2 and R = −tr(A³)/3 of A = ∇u at each point, after a Gaussian filter of width `scale`."""
+    """Q = −tr(A²)/2 and R = −tr(A³)/3 of A = ∇u at each point, both (..., *grid.shape).
+
+    Args:
+        grid: The box.
+        velocity: (..., axis, *grid.shape).
+        scale: The width of a Gaussian filter that is applied first.
+    """
     a = gradient(grid, velocity, scale)
-    return -(a * a.mT).sum((-2, -1)) / 2, -(a @ a * a.mT).sum((-2, -1)) / 3
+    q = -(a * a.mT).sum((-2, -1)) / 2
+    r = -(a @ a * a.mT).sum((-2, -1)) / 3
+    return q, r
 
 
-def _weight(equation: Equation, squared: Tensor, quantity: str) -> Tensor:
-    """What turns the flow fields' |mode|² into twice the quantity."""
-    if quantity not in QUANTITIES:
-        raise InputError(f"quantity must be 'energy' or 'enstrophy'; got {quantity!r}")
-    return (squared ** (QUANTITIES.index(quantity) - equation.holds_vorticity)).nan_to_num(posinf=0.0)
+def _declared(equation: Equation, quantity: str) -> Quantity:
+    declared = equation.quantities()
+    if quantity not in declared:
+        raise InputError(
+            f"{type(equation).__name__} declares no quantity {quantity!r}; it has {', '.join(declared) or 'none'}. "
+            "An equation states them in `quantities`, or has a velocity or vorticity among its `unknowns`."
+        )
+    return declared[quantity]
+
+
+def _with_field_axis(equation: Equation, field: Tensor) -> Tensor:
+    shape = equation.field_shape
+    if field.shape[-len(shape) :] != shape:
+        raise InputError(f"the field has shape {tuple(field.shape)}, which must end in {shape}")
+    return field.unsqueeze(-equation.grid.ndim - 1) if equation.fields == 1 else field
+
+
+def _form(equation: Equation, quantity: str, squared: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The quantity's symmetric form Σᵢⱼ wᵢⱼ Re(leftᵢ* rightⱼ), in each mode, whose |k|² is `squared`."""
+    weights = _declared(equation, quantity).weights
+    if weights is None:
+        raise InputError(f"{quantity!r} is not declared by quadratic weights, so it has no spectrum or flux")
+    axis = -equation.grid.ndim - 1
+    lefts = left.split(1, axis)
+    rights = right.split(1, axis)
+    terms = []
+    for key, value in weights(squared).items():
+        i, j = (key, key) if isinstance(key, int) else key
+        product = (lefts[i].conj() * rights[j]).real
+        if i != j:
+            product = (product + (lefts[j].conj() * rights[i]).real) / 2
+        weight = torch.as_tensor(value, dtype=torch.float64).nan_to_num(posinf=0.0, neginf=0.0)
+        terms.append(product * weight.to(product))
+    return sum(terms[1:], terms[0]).squeeze(axis)
 
 
 def _density(equation: Equation, field: Tensor, quantity: str) -> tuple[Tensor, Tensor]:
     """The quantity in every mode, Nyquist included, and the modes' |k|²."""
-    grid = equation.grid
-    power, wavenumbers = grid.power(field)
-    if equation.fields > 1:
-        power = power.narrow(-grid.ndim - 1, 0, equation.flow_fields).sum(-grid.ndim - 1)
+    modes, multiplicity, wavenumbers = equation.grid.all_modes(_with_field_axis(equation, field))
     squared = torch.as_tensor(sum(k**2 for k in wavenumbers))
-    return power * _weight(equation, squared, quantity).to(power) / 2, squared
+    return _form(equation, quantity, squared, modes, modes) * multiplicity / 2, squared
+
+
+def _rate_by_mode(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) -> Tensor:
+    rate = _form(equation, quantity, equation.grid.wavenumber_squared(), state, tendency)
+    return rate * equation.grid.multiplicity().to(rate)
 
 
 def _rate(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) -> Tensor:
-    """What a tendency adds to the quantity, mode by mode."""
-    grid = equation.grid
-    product = (state.conj() * tendency).real.narrow(-grid.ndim - 1, 0, equation.flow_fields).sum(-grid.ndim - 1)
-    return product * (_weight(equation, grid.wavenumber_squared(), quantity) * grid.multiplicity()).to(product)
+    """What a tendency adds to the quantity."""
+    function = _declared(equation, quantity).function
+    if function is None:
+        return _rate_by_mode(equation, state, tendency, quantity).sum(equation.grid.axes)
+    field, change = torch.broadcast_tensors(equation.to_field(state), equation.to_field(tendency))
+    value, pull_back = torch.func.vjp(function, field)  # type: ignore[misc]
+    (sensitivity,) = pull_back(torch.ones_like(value))
+    return (sensitivity * change).flatten(-len(equation.field_shape)).sum(-1)
 
 
-def _shell_width(grid: Grid) -> float:
-    return 2 * math.pi / max(grid.length)
+def _linear_tendency(equation: Equation, state: Tensor) -> Tensor:
+    symbols, coupled = equation.linear_term()
+    return applied(symbols.to(state), coupled, state, equation.grid.ndim)
+
+
+def _shells(grid: Grid, squared: Tensor) -> Shells:
+    return Shells.uniform(squared.sqrt(), width=2 * math.pi / max(grid.length))

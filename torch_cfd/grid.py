@@ -1,11 +1,11 @@
 """The periodic grid, and every Fourier convention of the project."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -72,7 +72,28 @@ class Grid:
     @property
     def padded(self) -> "Grid":
         """The smallest grid with fast transforms on which a product of two fields has no aliasing."""
-        return Grid([smooth_size(3 * m + 1) for m in self.max_modes], self.length)
+        return self.padded_for(2)
+
+    def padded_for(self, degree: int) -> "Grid":
+        """The smallest grid with fast transforms on which a product of `degree` fields has no aliasing."""
+        return Grid([smooth_size(unaliased_size(top, degree)) for top in self.max_modes], self.length)
+
+    def pointwise(self, function: Callable[[Tensor], Tensor], spectrum: Tensor, degree: int = 1) -> Tensor:
+        """Apply a function in physical space.
+
+        Args:
+            function: Maps values (..., *points) to values on the same points.
+            spectrum: (..., *modes).
+            degree: The points are those of a grid on which a polynomial of this degree has no aliasing. With 1 they
+                are this grid's own.
+
+        Returns:
+            The retained modes of the result.
+        """
+        if not isinstance(degree, Integral) or degree < 1:
+            raise InputError(f"degree must be a whole number of at least 1; got {degree!r}")
+        points = self if degree == 1 else self.padded_for(degree)
+        return self.retain(points.to_spectral(function(points.to_physical(spectrum))))
 
     @property
     def complete(self) -> "Grid":
@@ -82,6 +103,11 @@ class Grid:
     def resized(self, shape: Sequence[int]) -> "Grid":
         """The same box and dealiasing rule at another resolution."""
         return Grid(shape, self.length, self.dealias)
+
+    def holding(self, spectrum: Tensor) -> "Grid":
+        """A grid on the same box whose retained modes are those of `spectrum` (..., *modes)."""
+        *two_sided, last = spectrum.shape[-self.ndim :]
+        return Grid([*(size + 1 for size in two_sided), 2 * last], self.length)
 
     def coordinates(self) -> tuple[Tensor, ...]:
         """x, y, … in float64, each shaped to broadcast against a field."""
@@ -148,16 +174,26 @@ class Grid:
         spectrum = grid.to_spectral(field)
         return grid.to_physical(spectrum * torch.exp(1j * torch.as_tensor(angle)).to(spectrum))
 
-    def power(self, field: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Split mean(field²) over every mode, Nyquist included; also return each axis's wavenumbers."""
+    def all_modes(self, field: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        """Every mode of a real field (..., *shape), Nyquist included, with the last axis halved.
+
+        Returns:
+            The amplitudes, how many modes each stands for, and each axis's wavenumbers, all broadcastable.
+        """
         self.require_field(field)
-        power = squared_magnitude(torch.fft.rfftn(field, dim=self.axes, norm="forward"))
+        amplitudes = torch.fft.rfftn(field, dim=self.axes, norm="forward")
         wavenumbers = []
         for axis, n, length in zip(self.axes, self.shape, self.length):
             frequencies = torch.fft.rfftfreq if axis == -1 else torch.fft.fftfreq
             wavenumbers.append(self._along(axis, frequencies(n, length / (2 * math.pi * n), dtype=torch.float64)))
-        last = torch.arange(power.shape[-1], device=field.device)
-        return power * (1 + (2 * last % self.shape[-1] > 0)), tuple(wavenumbers)
+        last = torch.arange(amplitudes.shape[-1], device=field.device)
+        own_mirror_image = 2 * last % self.shape[-1] == 0
+        return amplitudes, torch.where(own_mirror_image, 1, 2), tuple(wavenumbers)
+
+    def power(self, field: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Split mean(field²) of a `field` (..., *shape) over `all_modes`; also return each axis's wavenumbers."""
+        amplitudes, multiplicity, wavenumbers = self.all_modes(field)
+        return squared_magnitude(amplitudes) * multiplicity, wavenumbers
 
     def mean_square(self, spectrum: Tensor, weight: Tensor | float = 1.0) -> Tensor:
         """Σ weight(k) |spectrum(k)|², which for weight 1 is mean(field²)."""
@@ -165,11 +201,20 @@ class Grid:
         return (power * (weight * self.multiplicity()).to(power)).sum(self.axes)
 
     def tail(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
-        """The share of a spectrum's norm beyond the modes `inner`: by default, in the outer eighth of the modes."""
+        """The share (...) of a spectrum's norm in its outer modes.
+
+        Args:
+            spectrum: (..., *modes).
+            inner: The highest mode of each axis that is not outer. By default the outer eighth is.
+        """
+        outer, total = self.tail_powers(spectrum, inner).unbind(-1)
+        return (outer / total.clamp(min=torch.finfo(total.dtype).tiny)).sqrt().to(spectrum.real.dtype)
+
+    def tail_powers(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
+        """The `mean_square` of the outer modes and of all, (..., 2) in float64. The arguments are those of `tail`."""
         weights = _tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
-        power = squared_magnitude(spectrum).flatten(-self.ndim)
-        outer, total = (power @ torch.from_numpy(weights).to(power).T).unbind(-1)
-        return (outer / total.clamp(min=torch.finfo(power.dtype).tiny)).sqrt()
+        power = squared_magnitude(spectrum.to(torch.complex128)).flatten(-self.ndim)
+        return power @ torch.from_numpy(weights).to(power).T
 
     def require_field(self, field: Tensor, name: str = "the field") -> None:
         """Raise unless `field` is a real float32 or float64 tensor that ends in this grid's shape."""
@@ -181,6 +226,22 @@ class Grid:
 
     def _along(self, axis: int, values: Tensor) -> Tensor:
         return values.view([-1 if other == axis else 1 for other in self.axes])
+
+
+def as_tensor(value: Any) -> Any:
+    """A NumPy array of any byte order and strides as a tensor of its own, and anything else as it is."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+        raise InputError(f"an array must hold float32 or float64 values; got {value.dtype}")
+    if np.ma.is_masked(value):
+        raise InputError("an array must not have masked values")
+    return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+
+
+def unaliased_size(top: int, degree: int) -> int:
+    """The fewest points on which a product of `degree` fields, or two at least, leaves the modes to `top` exact."""
+    return (max(degree, 2) + 1) * top + 1
 
 
 def spectral_shape(max_modes: Sequence[int]) -> tuple[int, ...]:

@@ -196,5 +196,5 @@ def test_the_step_that_cuda_captures_traces_as_one_graph(monkeypatch):
     state = flow.to_state(noise(2, 7, 8))
     integrator = Integrator(flow, state)
     tableau = integrator.stepper.tableau(integrator.linear, 0.01, state)
-    step = step_function(flow.quadratic.in_torch(state), tableau.pattern)
+    step = step_function(flow.polynomial_term().in_torch(state), tableau.pattern)
     assert error(step(state, tableau.weights), integrator.advance(state, 0.0, 0.01, 1)[:, 0]) < 1e-14

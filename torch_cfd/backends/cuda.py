@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_cfd.stepping.steppers import Pattern, Tableau
+from torch_cfd.stepping.tableau import Pattern, Tableau
 
 GRAPHS_KEPT = 8
 
@@ -17,11 +17,13 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]  # the state, which a replay advances in place, the weights, and any forcing
 
 
-def step_function(quadratic: Callable[[Tensor], Tensor], pattern: Pattern) -> Callable[..., Tensor]:
+def step_function(
+    quadratic: Callable[[Tensor], Tensor], pattern: Pattern, coupled: bool = False
+) -> Callable[..., Tensor]:
     """One step. SPECTRAL_REFINER_FUSE=1 fuses its pointwise work, at the price of compiling for each shape."""
 
     def step(state: Tensor, weights: Tensor, forcing: Tensor | None = None) -> Tensor:
-        return Tableau(pattern, weights).march(lambda u, *_: quadratic(u), state, forcing, 1, 1)[:, 0]
+        return Tableau(pattern, weights, coupled).march(lambda u, *_: quadratic(u), state, forcing, 1, 1)[:, 0]
 
     return torch.compile(step, dynamic=False) if os.environ.get("SPECTRAL_REFINER_FUSE") == "1" else step
 
@@ -43,7 +45,7 @@ class StepGraphs:
             if shapes not in self._graphs:
                 if len(self._graphs) == GRAPHS_KEPT:
                     del self._graphs[next(iter(self._graphs))]
-                self._graphs[shapes] = self._capture(tableau.pattern, [tensor.clone() for tensor in inputs])
+                self._graphs[shapes] = self._capture(tableau, [tensor.clone() for tensor in inputs])
             graph, buffers = self._graphs[shapes]
             for buffer, tensor in zip(buffers, inputs):
                 buffer.copy_(tensor)
@@ -53,8 +55,9 @@ class StepGraphs:
                 frame.copy_(buffers[0])
         return frames
 
-    def _capture(self, pattern: Pattern, inputs: list[Tensor]) -> _Graph:
-        step, side = step_function(self._quadratic, pattern), torch.cuda.Stream()
+    def _capture(self, tableau: Tableau, inputs: list[Tensor]) -> _Graph:
+        step = step_function(self._quadratic, tableau.pattern, tableau.coupled)
+        side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):  # plans and compiles outside the capture
             for _ in range(2):

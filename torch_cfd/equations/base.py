@@ -1,96 +1,227 @@
-"""What the solver needs to know of an equation."""
+"""`Equation`: one class states a whole equation, and everything else follows from it."""
 
-import dataclasses
+import copy
 import math
-from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from torch_cfd.equations.quadratic import QuadraticTerm
+from torch_cfd.equations.fields import Fields
+from torch_cfd.equations.linear import Linear, LinearTerm
+from torch_cfd.equations.terms import PolynomialTerm
+from torch_cfd.equations.variables import Variable
 from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import ForcingLike, Resampled, as_forcings, total_source
+from torch_cfd.forcings.base import Forcing, ForcingLike, Resampled, as_forcings, total_source
 from torch_cfd.grid import Grid
+from torch_cfd.parameters import Parameter, Parametrised, Selection, broadcasts_to, frozen
 
-Parameter = float | Tensor
-"""A physical constant: a number, or a tensor that may require gradients and hold one value per sample."""
+__all__ = ["Equation", "Parameter"]
 
 
-class Equation(ABC):
-    """∂t u = L u + N(u) + f on a periodic grid, with L diagonal in Fourier space and N quadratic.
+class Equation(Fields, Parametrised):
+    """∂t u = L u + N(u) + f on a periodic grid.
 
-    Users' arrays are (..., *grid.shape) for one field and (..., field, *grid.shape) for several.
-    A state is their spectrum, always with a field axis: (..., field, *modes).
-    A subclass sets `grid` and `quadratic`, and defines `linear`.
+    A subclass is a dataclass of `grid`, its parameters and, if wanted, `forcing`. It names its fields in `unknowns`,
+    and defines whichever it has of `linear`, `polynomial`, `nonlinear`, `quantities` and `symmetries`.
+
+    Attributes:
+        grid: The box and its resolution. `on` changes it.
+        forcing: f, in any form that `as_forcings` takes.
+        quadratic: A term set by the constructor, in place of a `polynomial` method.
+        dimensions: The numbers of axes that the equation is defined for.
     """
 
     grid: Grid
-    quadratic: QuadraticTerm
     forcing: ForcingLike = None
+    quadratic: PolynomialTerm | None = None
+    dimensions: ClassVar[tuple[int, ...]] = (1, 2, 3)
+    _not_parameters = ("grid", "forcing")
+    _last_term: tuple[Any, PolynomialTerm | None] | None = None  # with the parameters that it was built from
 
-    @abstractmethod
-    def linear(self) -> Tensor:
-        """The symbol of L in double precision, broadcastable to a state."""
+    def linear(self) -> Linear:
+        """L: a symbol that broadcasts to a state, a list with each field's symbol, or a `Coupled` matrix."""
+        return 0.0
 
-    def advecting_velocity(self, state: Tensor) -> Tensor:
-        """The spectrum (..., axis, *modes) of the velocity that limits the step: by default, the first fields."""
-        return state.narrow(-self.grid.ndim - 1, 0, min(self.grid.ndim, self.fields))
+    def polynomial(self) -> PolynomialTerm | None:
+        """The part of N that is a polynomial of the fields and their derivatives. It runs in the CPU kernel."""
+        return None
 
-    def source_of_force(self, force: Tensor) -> Tensor:
-        """What a body force, given as a spectrum (..., axis, *modes), adds to ∂t of the first fields."""
-        return force
+    def nonlinear(self, state: Tensor) -> Tensor:
+        """Any other part of N, as torch operations. `grid.pointwise` applies a function in physical space.
 
-    def constrained(self, state: Tensor) -> Tensor:
-        """The nearest admissible state. It applies to initial fields and to sources."""
-        return state
+        Args:
+            state: Spectra (..., field, *modes).
 
-    @property
-    def fields(self) -> int:
-        return self.quadratic.wiring.fields
-
-    @property
-    def flow_fields(self) -> int:
-        """How many of the fields are not passive scalars."""
-        return self.fields
+        Returns:
+            Spectra of the same shape.
+        """
+        return torch.zeros_like(state)
 
     @property
-    def holds_vorticity(self) -> bool:
-        """Whether the flow's field is a 2-D vorticity, and not a velocity."""
-        return self.flow_fields < self.grid.ndim
+    def has_nonlinear(self) -> bool:
+        """Whether the class defines `nonlinear`."""
+        return type(self).nonlinear is not Equation.nonlinear
 
     @property
-    def field_shape(self) -> tuple[int, ...]:
-        """The trailing dimensions of users' arrays."""
-        return self.grid.shape if self.fields == 1 else (self.fields, *self.grid.shape)
+    def homogeneous(self) -> bool:
+        """Whether shifts are symmetries of the unforced equation. A class with `nonlinear` sets it if they are."""
+        return not self.has_nonlinear
 
-    def to_state(self, field: Tensor, name: str = "the field") -> Tensor:
-        self.grid.require_field(field, name)
-        if field.shape[-len(self.field_shape) :] != self.field_shape:
-            raise InputError(f"{name} has shape {tuple(field.shape)}, which must end in {self.field_shape}")
-        spectrum = self.grid.to_spectral(field)
-        return self.constrained(spectrum.unsqueeze(-self.grid.ndim - 1) if self.fields == 1 else spectrum)
+    @property
+    def unknowns(self) -> Sequence[Variable]:
+        """The variables in the order of the field axis. A subclass sets it, as a class attribute or a property.
 
-    def to_field(self, state: Tensor) -> Tensor:
-        return self.grid.to_physical(state.squeeze(-self.grid.ndim - 1))
-
-    def source(self, time: float, state: Tensor) -> Tensor:
-        """The whole forcing's part of ∂t state."""
-        return total_source(as_forcings(self.forcing), self, time, state)
-
-    def on(self, grid: Grid) -> Self:
-        """The same equation and forcing at another resolution. It needs an equation that is a dataclass."""
-        forcing = [Resampled(part, self) for part in as_forcings(self.forcing)]
-        return dataclasses.replace(self, grid=grid, forcing=forcing)  # type: ignore[type-var]
+        Left alone, it is one variable "u" with as many components as the terms have fields. A single field in one
+        dimension is then a velocity, and anything else is scalar.
+        """
+        fields = self._fields_of_terms
+        kind = "velocity" if fields == self.grid.ndim == 1 else "scalar"
+        return (Variable("u", kind, components=0 if fields == 1 else fields),)  # type: ignore[arg-type]
 
     def coefficient(self, value: Parameter, name: str, signed: bool = False) -> Tensor:
-        """A checked parameter in float64, shaped to broadcast against a state."""
+        """A checked parameter in float64 on the CPU, shaped to broadcast against a state.
+
+        Args:
+            value: A number, or a tensor (*batch) with a value for each sample.
+            name: What to call it in an error.
+            signed: Whether it may be negative.
+
+        Returns:
+            (*batch, 1, *[1] * grid.ndim).
+        """
         tensor = torch.as_tensor(value, dtype=torch.float64).cpu()
         if not all(math.isfinite(number) and (signed or number >= 0) for number in tensor.flatten().tolist()):
             raise InputError(f"{name} must be finite{'' if signed else ' and not negative'}; got {tensor.tolist()}")
         return tensor.reshape((*tensor.shape, *[1] * (self.grid.ndim + 1)))
 
+    @property
+    def forcings(self) -> list[Forcing]:
+        """The parts of `forcing`."""
+        return as_forcings(self.forcing)
 
-def require_dimensions(grid: Grid, equation: str, *allowed: int) -> None:
-    if grid.ndim not in allowed:
-        raise InputError(f"{equation} needs a grid of {' or '.join(map(str, allowed))} dimensions; got {grid.shape}")
+    def source(self, time: float, state: Tensor) -> Tensor:
+        """The whole forcing's part of ∂t `state` (..., field, *modes) at `time`."""
+        return total_source(self.forcings, self, time, state)
+
+    def with_forcing(self, forcing: ForcingLike) -> Self:
+        """A copy with another `forcing`."""
+        result = copy.copy(self)
+        result.forcing = forcing
+        return result
+
+    def on(self, grid: Grid) -> Self:
+        """The same equation and forcing on `grid`, which is the same box at another resolution."""
+        return self._rebuilt(grid=grid).with_forcing([Resampled(part, self) for part in self.forcings])
+
+    def select(self, sample: Selection, batch_shape: Sequence[int]) -> Self:
+        """The equation of one sample, where parameters or forcings differ by sample.
+
+        Args:
+            sample: An index into the flattened batch, or a list of them for a smaller batch.
+            batch_shape: The shape of the whole batch.
+        """
+        values = self._selected_parameters(sample, batch_shape)
+        equation = self._rebuilt(**values) if values else self
+        forcings = [part.select(sample, batch_shape) for part in self.forcings]
+        return equation.with_forcing(forcings or None)
+
+    def linear_term(self) -> LinearTerm:
+        """What `linear` returns, checked and in one form."""
+        self._check_unknowns()
+        term = LinearTerm.of(self.grid, self.linear())
+        fields = self.fields
+        *batch_shape, entries = term.symbols.shape[: -self.grid.ndim]
+        if entries not in ((fields**2,) if term.coupled else (1, fields)):
+            raise InputError(
+                f"`linear` has {entries} symbols for {fields} fields. Declare the fields in `unknowns`, and pass "
+                "values that differ by sample through `coefficient`."
+            )
+        could_be_matrix = not term.coupled and entries > 1 and batch_shape[-1:] == [entries]
+        if could_be_matrix and not broadcasts_to(batch_shape, self._batch_of_coefficients()):
+            raise InputError(
+                f"`linear` returned {entries} × {entries} values for each mode. Return a matrix that couples the "
+                "fields as `Coupled(matrix)`, and pass values that differ by sample through `coefficient`."
+            )
+        return term
+
+    def polynomial_term(self) -> PolynomialTerm:
+        """The polynomial part of N for the parameters as they are now. It is zero if there is none."""
+        term = self._stated_term()
+        if term is None:
+            return PolynomialTerm.zero(self.grid, self.fields)
+        if term.wiring.fields != self.fields:
+            raise InputError(f"the term has tendencies for {term.wiring.fields} fields, but there are {self.fields}")
+        if term.grid != self.grid:
+            raise InputError(f"the term was built for {term.grid}, but the equation has {self.grid}")
+        return term
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "grid":
+            self._require_new_grid(value)
+        super().__setattr__(name, value)
+        if name == "quadratic":
+            self._last_term = (self._term_inputs(), value)
+
+    def _require_new_grid(self, grid: Grid) -> None:
+        name = type(self).__name__
+        if vars(self).get("grid", grid) != grid:
+            raise InputError(f"the grid of an equation is fixed; use `flow.on(grid)`, or build another {name}")
+        if not isinstance(grid, Grid):
+            raise InputError(f"{name} needs a Grid; got {type(grid).__name__}")
+        if grid.ndim not in self.dimensions:
+            allowed = " or ".join(map(str, self.dimensions))
+            raise InputError(f"{name} needs a grid of {allowed} dimensions; got {grid.shape}")
+
+    def _term_inputs(self) -> Any:
+        """A record of all that the polynomial term depends on. While it stays equal, the term is reused."""
+        attributes = [value for name, value in vars(self).items() if name not in _NOT_TERM_INPUTS]
+        return frozen(attributes if self.quadratic is None else list(self.parameters.values()))
+
+    def _stated_term(self) -> PolynomialTerm | None:
+        inputs = self._term_inputs()
+        last = self._last_term
+        if last is not None and last[0] == inputs:
+            return last[1]
+        if self.quadratic is None:
+            term = self.polynomial()
+        elif self.rebuildable:  # the constructor's term is out of date, or its graph is spent
+            term = self._rebuilt().quadratic or self.quadratic
+        else:
+            term = self.quadratic
+        if inputs == self._term_inputs():
+            self._last_term = (inputs, term)
+        return term
+
+    def _rebuilt(self, **changes: Any) -> Self:
+        result = super()._rebuilt(**changes)
+        result.forcing = self.forcing
+        return result
+
+    @cached_property
+    def _fields_of_terms(self) -> int:
+        term = self.quadratic or self.polynomial()
+        if term is not None:
+            return term.wiring.fields
+        symbols, coupled = LinearTerm.of(self.grid, self.linear())
+        entries = symbols.shape[-self.grid.ndim - 1]
+        return math.isqrt(entries) if coupled else entries
+
+    def _batch_of_coefficients(self) -> torch.Size:
+        """The batch shape of the values that `linear` passes through `coefficient`."""
+        shapes = []
+
+        def recording(*arguments: Any, **keywords: Any) -> Tensor:
+            value = self.coefficient(*arguments, **keywords)
+            shapes.append(value.shape[: -self.grid.ndim - 1])
+            return value
+
+        probe = copy.copy(self)
+        probe.coefficient = recording  # type: ignore[method-assign]
+        probe.linear()
+        return torch.broadcast_shapes((), *shapes)
+
+
+_NOT_TERM_INPUTS = ("grid", "forcing", "_last_term", "_fields_of_terms")

@@ -4,39 +4,62 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torch_cfd.equations.base import Equation, Parameter, require_dimensions
-from torch_cfd.equations.quadratic import QuadraticTerm
+from torch_cfd.equations.base import Equation, Parameter
+from torch_cfd.equations.symmetries import Symmetry
+from torch_cfd.equations.terms import PolynomialTerm
+from torch_cfd.equations.variables import Variable
 from torch_cfd.forcings.base import ForcingLike
 from torch_cfd.grid import Grid
 
 
 @dataclass(eq=False)
 class Burgers(Equation):
-    """∂t u + u ∂x u = ν ∂x² u − drag·u + f."""
+    """∂t u + u ∂x u = ν ∂x² u − drag·u + f.
+
+    Args:
+        grid: One axis.
+        viscosity: ν.
+        drag: The rate of linear damping.
+        forcing: f.
+    """
 
     grid: Grid
     viscosity: Parameter
     drag: Parameter = 0.0
     forcing: ForcingLike = None
 
+    dimensions = (1,)
+    unknowns = (Variable("u", "velocity"),)
+
     def __post_init__(self) -> None:
-        require_dimensions(self.grid, type(self).__name__, 1)
-        (k,) = self.grid.wavenumbers()
-        self.quadratic = QuadraticTerm.of(self.grid, [{0: 1}], lambda u: [u * u], [{0: -0.5j * k}])
         self.linear()  # refuses bad parameters at once
 
     def linear(self) -> Tensor:
-        viscosity, drag = self.coefficient(self.viscosity, "viscosity"), self.coefficient(self.drag, "drag")
-        return -viscosity * self.grid.wavenumber_squared() - drag
+        viscosity = self.coefficient(self.viscosity, "viscosity")
+        return -viscosity * self.grid.wavenumber_squared() - self.coefficient(self.drag, "drag")
+
+    def polynomial(self) -> PolynomialTerm:
+        (k,) = self.grid.wavenumbers()
+        return PolynomialTerm.of(self.grid, [{0: 1}], lambda u: [u * u], [{0: -0.5j * k}])
+
+    def symmetries(self) -> list[Symmetry]:
+        return [self.mirror(0)]
 
 
 @dataclass(eq=False)
 class KuramotoSivashinsky(Burgers):
-    """∂t u + u ∂x u = −∂x² u − ν ∂x⁴ u − drag·u + f, with ν = 1 in the usual scaling."""
+    """∂t u + u ∂x u = −∂x² u − ν ∂x⁴ u − drag·u + f.
+
+    Args:
+        grid: One axis.
+        viscosity: ν, which is 1 in the usual scaling.
+        drag: The rate of linear damping.
+        forcing: f.
+    """
 
     viscosity: Parameter = 1.0
 
     def linear(self) -> Tensor:
-        viscosity, drag = self.coefficient(self.viscosity, "viscosity"), self.coefficient(self.drag, "drag")
+        viscosity = self.coefficient(self.viscosity, "viscosity")
         squared = self.grid.wavenumber_squared()
-        return squared - viscosity * squared**2 - drag
+        return squared - viscosity * squared**2 - self.coefficient(self.drag, "drag")

@@ -1,122 +1,207 @@
-"""Forcings. A bare tensor or function of time is a source, which adds to ∂t of the equation's fields."""
+"""What a forcing is. A bare tensor or function of time is a source, which adds to ∂t of the equation's fields."""
 
-from __future__ import annotations
-
-import math
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid
-from torch_cfd.operators import vector_spectrum, velocity_symbols
+from torch_cfd.derivatives import under_torch_func
+from torch_cfd.errors import InputError, ReportedError
+from torch_cfd.grid import Grid, as_tensor
+from torch_cfd.operators import vector_spectrum
+from torch_cfd.parameters import Parameter, Parametrised, Selection, selected
 
-if TYPE_CHECKING:
-    from torch_cfd.equations.base import Equation
+_CLOSURE_HINT = "A function as `forcing` gets the time; give a closure of the field as `Closure(f)` or an nn.Module."
 
 
-class Forcing(ABC):
-    """A contribution to ∂t of a state. Those that depend on neither time nor state run fastest."""
+class Forced(Protocol):
+    """What a forcing may ask of the equation that it drives. `Equation` documents each."""
+
+    @property
+    def grid(self) -> Grid: ...
+    @property
+    def fields(self) -> int: ...
+    @property
+    def flow_fields(self) -> int: ...
+    @property
+    def momentum(self) -> Any: ...
+    def to_state(self, field: Tensor, name: str = ...) -> Tensor: ...
+    def to_field(self, state: Tensor) -> Tensor: ...
+    def constrained(self, state: Tensor) -> Tensor: ...
+    def part(self, state: Tensor, name: str) -> Tensor: ...
+    def placed(self, spectrum: Tensor, name: str) -> Tensor: ...
+    def source_of_force(self, force: Tensor) -> Tensor: ...
+    def coefficient(self, value: Parameter, name: str, signed: bool = ...) -> Tensor: ...
+
+
+class Forcing(Parametrised, ABC):
+    """A contribution to ∂t of a state. Those that depend on neither time nor state run fastest.
+
+    Attributes:
+        depends_on_time: Whether `spectrum` uses the time.
+        depends_on_state: Whether it uses the state.
+        smooth: Whether it never switches or pulses in time, so that chosen steps need not search for that.
+    """
 
     depends_on_time = False
     depends_on_state = False
+    smooth = False
 
     @abstractmethod
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
-        """(..., field, *modes) for the first fields. Use `state` only if `depends_on_state`."""
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        """What the forcing adds to ∂t of the first fields.
+
+        Args:
+            equation: The equation that it drives.
+            time: Use it only if `depends_on_time`.
+            state: (..., field, *modes). Use it only if `depends_on_state`.
+
+        Returns:
+            (..., field, *modes), with batch dimensions only if it differs by sample.
+        """
+
+    @property
+    def is_closure(self) -> bool:
+        """Whether budgets count it as a closure, and not as injection."""
+        return self.depends_on_state
+
+    def snapshot(self) -> "Forcing | None":
+        """A copy that later changes cannot reach, for a backward pass to evaluate again. None if there is none."""
+        return None
+
+    def select(self, sample: Selection, batch_shape: Sequence[int]) -> "Forcing":
+        """The forcing of `sample` in a batch of `batch_shape`, as in `Equation.select`."""
+        return self if self.depends_on_state else Selected(self, sample, tuple(batch_shape))
 
 
-ForcingLike: TypeAlias = "Forcing | Tensor | Callable[[Tensor], Tensor] | Sequence[ForcingLike] | None"
+class NamedForcing(Forcing):
+    """A forcing that is a fixed, smooth function of its parameters."""
+
+    smooth = True
+
+    @property
+    def is_closure(self) -> bool:
+        return False
+
+    def snapshot(self) -> Forcing | None:
+        return frozen_copy(self, self.parameters.values())
+
+    def select(self, sample: Selection, batch_shape: Sequence[int]) -> Forcing:
+        values = self._selected_parameters(sample, batch_shape)
+        return self._rebuilt(**values) if values else self
+
+
+ForcingLike: TypeAlias = "Forcing | Tensor | np.ndarray | Callable[[Tensor], Tensor] | Sequence[ForcingLike] | None"
 
 
 class Source(Forcing):
-    """A tensor shaped like the fields, a function of time that returns one, or an `nn.Module` of the fields.
+    """A source, shaped like the fields.
 
-    Time arrives as a float64 scalar tensor, so both `math` and `torch` functions take it.
+    Args:
+        value: An array (..., *field_shape), a function of time that returns one, or an `nn.Module` of the fields.
+            Time arrives as a float64 scalar tensor, so both `math` and `torch` functions take it.
     """
 
-    def __init__(self, value: Tensor | Callable[[Tensor], Tensor]) -> None:
-        if not isinstance(value, Tensor) and not callable(value):
+    def __init__(self, value: Tensor | np.ndarray | Callable[[Tensor], Tensor]) -> None:
+        if not isinstance(value, Tensor | np.ndarray) and not callable(value):
             raise InputError(f"a forcing must be a named forcing, a tensor or a function; got {type(value).__name__}")
-        self.value = value
+        self.value = as_tensor(value)
         self.depends_on_state = isinstance(value, torch.nn.Module)
         self.depends_on_time = callable(value) and not self.depends_on_state
 
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
         return equation.to_state(self._field(equation, time, state), "the forcing")
 
-    def _field(self, equation: Equation, time: float, state: Tensor) -> Tensor:
-        if isinstance(self.value, Tensor):
-            return self.value
-        return self.value(
-            equation.to_field(state) if self.depends_on_state else torch.tensor(time, dtype=torch.float64)
-        )
+    def snapshot(self) -> Forcing | None:
+        return frozen_copy(self, [self.value]) if self.depends_on_state else None
+
+    def _field(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        if self.depends_on_state:
+            fields = equation.to_field(flat_batch(equation, state))
+            value = self.value(in_precision_of(self.value, fields))
+            shared = value.ndim < fields.ndim or len(value) != len(fields)
+            return value if shared else value.reshape((*state.shape[: -equation.grid.ndim - 1], *value.shape[1:]))
+        return _at_time(self.value, time) if self.depends_on_time else self.value
 
 
 class Force(Source):
-    """A body force on the momentum, (..., axis, *grid.shape), in any of the forms that `Source` takes."""
+    """A body force on the momentum.
 
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
-        return equation.source_of_force(vector_spectrum(equation.grid, self._field(equation, time, state), "the force"))
+    Args:
+        value: (..., axis, *grid.shape), in any of the forms that `Source` takes.
+    """
 
-
-@dataclass(frozen=True)
-class Kolmogorov(Forcing):
-    """The force (amplitude · sin ky, 0), with `wavenumber` periods across the box."""
-
-    wavenumber: float = 4
-    amplitude: float | Tensor = 1.0
-
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
-        grid = equation.grid
-        if grid.ndim < 2:
-            raise InputError("Kolmogorov forcing needs two or three dimensions")
-        small = _grid_holding(self.wavenumber, grid.max_modes[1], grid)
-        force = torch.zeros((grid.ndim, *small.shape), dtype=torch.float64)
-        force[0] = torch.sin(2 * math.pi * self.wavenumber * small.coordinates()[1] / grid.length[1])
-        source = equation.source_of_force(grid.retain(small.to_spectral(force)))
-        return equation.coefficient(self.amplitude, "amplitude", signed=True) * source
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        force = vector_spectrum(equation.grid, self._field(equation, time, state), "the force")
+        return equation.source_of_force(force)
 
 
-@dataclass(frozen=True)
-class DiagonalWave(Forcing):
-    """The FNO paper's vorticity source, amplitude · (sin + cos)(2π · wavenumber · (x/Lx + y/Ly))."""
+@dataclass(eq=False)
+class Wrapper(Forcing):
+    """A change to another `forcing`, whose traits it keeps."""
 
-    wavenumber: float = 1
-    amplitude: float | Tensor = 0.1
+    forcing: Forcing
 
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
-        grid = equation.grid
-        small = _grid_holding(self.wavenumber, min(grid.max_modes), grid)
-        phase = (
-            2
-            * math.pi
-            * self.wavenumber
-            * torch.as_tensor(sum(x / size for x, size in zip(small.coordinates(), grid.length)))
-        )
-        wave = grid.retain(small.to_spectral(phase.sin() + phase.cos()))
-        if equation.flow_fields == 2:  # a velocity takes the force whose curl this is
-            wave = velocity_symbols(grid) * wave
-        return equation.coefficient(self.amplitude, "amplitude", signed=True) * wave
+    def __post_init__(self) -> None:
+        self.depends_on_time = self.forcing.depends_on_time
+        self.depends_on_state = self.forcing.depends_on_state
+        self.smooth = self.forcing.smooth
+
+    @property
+    def is_closure(self) -> bool:
+        return self.forcing.is_closure
+
+    def snapshot(self) -> Forcing | None:
+        inner = self.forcing.snapshot()
+        return None if inner is None else self._rebuilt(forcing=inner)
+
+    def select(self, sample: Selection, batch_shape: Sequence[int]) -> Forcing:
+        return self._rebuilt(forcing=self.forcing.select(sample, batch_shape))
 
 
-class Resampled(Forcing):
-    """A forcing of the equation `origin`, for the same equation on another grid."""
+@dataclass(eq=False)
+class Resampled(Wrapper):
+    """A `forcing` of the equation `origin`, for the same equation on another grid."""
 
-    def __init__(self, forcing: Forcing, origin: Equation) -> None:
-        self.forcing, self.origin = forcing, origin
-        self.depends_on_time, self.depends_on_state = forcing.depends_on_time, forcing.depends_on_state
+    origin: Forced
 
-    def spectrum(self, equation: Equation, time: float, state: Tensor) -> Tensor:
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
         state = self.origin.grid.retain(state) if self.depends_on_state else state
         return equation.grid.retain(self.forcing.spectrum(self.origin, time, state))
 
 
+@dataclass(eq=False)
+class Scaled(Wrapper):
+    """A `forcing` times a `factor`, which is a number or a scalar tensor."""
+
+    factor: Parameter
+
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        return self.factor * self.forcing.spectrum(equation, time, state)
+
+
+@dataclass(eq=False)
+class Selected(Wrapper):
+    """The part of a `forcing` that belongs to `sample` in a batch of `batch_shape`."""
+
+    sample: Selection
+    batch_shape: tuple[int, ...]
+
+    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        whole = self.forcing.spectrum(equation, time, state)
+        return selected(whole, equation.grid.ndim + 1, self.sample, self.batch_shape, "the forcing")
+
+    def select(self, sample: Selection, batch_shape: Sequence[int]) -> Forcing:
+        return Forcing.select(self, sample, batch_shape)
+
+
 def as_forcings(forcing: ForcingLike) -> list[Forcing]:
+    """The parts of a `forcing` that is None, a `Forcing`, anything that `Source` takes, or a list of these."""
     if forcing is None:
         return []
     if isinstance(forcing, list | tuple):
@@ -124,20 +209,70 @@ def as_forcings(forcing: ForcingLike) -> list[Forcing]:
     return [forcing if isinstance(forcing, Forcing) else Source(forcing)]  # type: ignore[arg-type]
 
 
-def total_source(forcings: Sequence[Forcing], equation: Equation, time: float, state: Tensor) -> Tensor:
-    """The sum of `forcings` over all fields, in the type and on the device of `state`."""
-    ndim, parts = equation.grid.ndim, []
-    for forcing in forcings:
-        part = forcing.spectrum(equation, time, state).to(state)
+def total_source(forcings: Sequence[Forcing], equation: Forced, time: float, state: Tensor) -> Tensor:
+    """The sum of `forcings` at `time` over all fields of `equation`, in the type and on the device of `state`."""
+    return summed([forcing.spectrum(equation, time, state) for forcing in forcings], equation, state)
+
+
+def summed(spectra: Sequence[Tensor], equation: Forced, like: Tensor) -> Tensor:
+    """The sum of `spectra` of the first fields of `equation`, over all its fields, in the type of `like`."""
+    ndim = equation.grid.ndim
+    parts = []
+    for spectrum in spectra:
+        part = spectrum.to(like)
         missing = equation.fields - part.shape[-ndim - 1]
         parts.append(torch.nn.functional.pad(part, (0, 0) * ndim + (0, missing)) if missing else part)
-    return sum(parts[1:], parts[0]) if parts else torch.zeros_like(state)
+    return sum(parts[1:], parts[0]) if parts else torch.zeros_like(like)
 
 
-def _grid_holding(wavenumber: float, highest: int, grid: Grid) -> Grid:
-    """The smallest grid for a wave, after checking that `grid` retains it."""
-    if wavenumber != int(wavenumber) or not 1 <= wavenumber <= highest:
-        raise InputError(
-            f"the forcing's wavenumber must be a whole number from 1 to {highest} on this grid; got {wavenumber}"
-        )
-    return Grid([min(2 * int(wavenumber) + 2, n) for n in grid.shape], grid.length)
+def flat_batch(equation: Forced, state: Tensor) -> Tensor:
+    """`state` (..., field, *modes) of `equation` with exactly one batch dimension, which a closure expects."""
+    return state.reshape(-1, *state.shape[-equation.grid.ndim - 1 :])
+
+
+def in_precision_of(function: Any, field: Tensor) -> Tensor:
+    """`field` in the floating-point type of the weights of `function`, if that is a module with any."""
+    if not isinstance(function, torch.nn.Module):
+        return field
+    weights = list(function.parameters()) or list(function.buffers())
+    types = {weight.dtype.to_real() for weight in weights if weight.is_floating_point() or weight.is_complex()}
+    arrays = any(weight.numel() > 1 for weight in weights)  # single numbers mix with any precision
+    return field.to(types.pop()) if len(types) == 1 and arrays else field
+
+
+def frozen_copy(owner: Any, values: Any) -> Any:
+    """A deep copy of `owner` that shares what is being trained in `values`, or None if it cannot be copied."""
+    shared = {}
+    for value in values:
+        tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+        shared |= {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad}
+    try:
+        return copy.deepcopy(owner, shared)
+    except (RuntimeError, TypeError):  # it holds part of a graph, or something like a lock
+        return None
+
+
+def _at_time(function: Callable[[Tensor], Tensor], time: float) -> Tensor:
+    """A function's value. Its graph keeps copies, so the caller may go on to change its own tensors in place."""
+    argument = torch.tensor(time, dtype=torch.float64)
+    try:
+        if torch.is_grad_enabled() and not under_torch_func():
+            with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda kept: kept):
+                value = as_tensor(function(argument))
+        else:
+            value = as_tensor(function(argument))
+    except (IndexError, RuntimeError, ValueError) as error:
+        if isinstance(error, ReportedError | torch.OutOfMemoryError):
+            raise
+        raise InputError(f"the forcing failed at t = {time:.6g}: {error}. {_CLOSURE_HINT}") from error
+    if not isinstance(value, Tensor) or value.numel() == 1:
+        raise InputError(f"the forcing must return an array shaped like the fields; got {value!r}. {_CLOSURE_HINT}")
+    return value
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Kolmogorov", "DiagonalWave"):
+        raise AttributeError(name)
+    import importlib
+
+    return getattr(importlib.import_module("torch_cfd.forcings.waves"), name)

@@ -1,191 +1,265 @@
 """Fixed steps of one equation, on the fastest path that serves the tensors at hand."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import TypeVar
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_cfd.backends import cpu
 from torch_cfd.backends.cuda import StepGraphs
+from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.equations.base import Equation
-from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import Forcing, as_forcings, total_source
-from torch_cfd.stepping.steppers import Tableau, stepper_named
+from torch_cfd.equations.linear import applied
+from torch_cfd.equations.terms import PolynomialTerm
+from torch_cfd.forcings.base import flat_batch
+from torch_cfd.parameters import Samples, per_sample, rows
+from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
+from torch_cfd.stepping.exponentials import exponentials
+from torch_cfd.stepping.sources import Sources, Varying
+from torch_cfd.stepping.steppers import as_symbols, as_weight, stepper_named
+from torch_cfd.stepping.tableau import Tableau
 
-STEPS_PER_CHECKPOINT = 32
-"""A backward pass keeps one state for this many steps, and recomputes the rest."""
+__all__ = ["Integrator", "Samples", "quadratic_tendency", "rows"]
+
 MODE_STEPS_PER_CALL = 30_000_000
 """About a second of compiled code, which cannot be interrupted."""
 TABLEAU_CACHE_BYTES = 256 * 1024**2
 
-Array = TypeVar("Array", Tensor, np.ndarray)
-Samples = Sequence[int] | None
-"""Which of the integrator's samples the rows of a state are. None means all, or that it does not matter."""
+_FORWARD_MODE = threading.Lock()
+"""torch has one level of forward-mode differentiation for the whole process."""
+
+
+class _Block(NamedTuple):
+    """Steps that run in one call."""
+
+    term: PolynomialTerm
+    tableau: Tableau
+    time: float
+    dt: float
+    steps: int
+    every: int
+    samples: Samples
 
 
 class Integrator:
-    """Steps spectra (sample, field, *modes) like `example`, whose leading dimensions are the batch.
+    """Steps spectra (sample, field, *modes). It reads the equation's parameters once; build another if they change.
 
-    It reads the equation's parameters once, so build a new one after they change.
-    `compiled=False` keeps to plain torch operations.
+    Args:
+        equation: What to solve.
+        example: A state (*batch, field, *modes) with the type, device and batch to serve.
+        stepper: A name from `STEPPERS`.
+        compiled: False keeps to plain torch operations.
+
+    Attributes:
+        linear: L in double precision, (sample or 1, entry, *modes), with the entries of a `LinearTerm`.
+        coupled: Whether those entries are a matrix.
+        term: The polynomial part of N.
+        sources: The forcing and the rest of N.
+        autonomous: Whether nothing depends on time.
+        has_closure: Whether a forcing or a `nonlinear` method computes on the state.
     """
 
     def __init__(self, equation: Equation, example: Tensor, stepper: str = "etdrk4", compiled: bool = True) -> None:
-        self.equation, self.stepper, self.compiled = equation, stepper_named(stepper), compiled
-        self.stepper_name, self._example = stepper, example
-        self._batch_shape = example.shape[: -equation.grid.ndim - 1]
-        linear = equation.linear()
-        modes = np.broadcast_shapes(linear.shape, (1, *equation.grid.spectral_shape))
-        self.linear = self._per_sample(linear.expand(modes), "a parameter")
-        forcings = as_forcings(equation.forcing)
-        self._closures = [f for f in forcings if f.depends_on_state]
-        self._timed = [f for f in forcings if f.depends_on_time and not f.depends_on_state]
-        steady = [f for f in forcings if not (f.depends_on_time or f.depends_on_state)]
-        self._steady = self._source(steady, 0.0) if steady else None
-        self.autonomous = not any(f.depends_on_time for f in forcings)
-        self.has_closure = bool(self._closures)
+        self.equation = equation
+        self.stepper = stepper_named(stepper)
+        self.stepper_name = stepper
+        self.compiled = compiled
+        self.sources = Sources(equation, example)
+        symbols, self.coupled = equation.linear_term()
+        self.linear = self._per_sample(symbols)
+        self.term = equation.polynomial_term()
+        self.autonomous = not any(part.depends_on_time for part in equation.forcings)
+        self.has_closure = bool(self.sources.closures)
+        self._example = example
+        self._graph_size = GraphSize()
         self._tableaus: dict[tuple[float, Samples], Tableau] = {}
-        self._tracked_steps = 0
+        self._tableaus_lock = threading.Lock()
 
     def advance(
         self, state: Tensor, time: float, dt: float, steps: int, every: int | None = None, samples: Samples = None
     ) -> Tensor:
-        """Take `steps` steps, and return every `every`-th state (by default the last) along a new axis 1."""
-        every, tableau = every or steps, self._tableau(dt, samples)
-        steady = None if self._steady is None else rows(self._steady, samples)
-        tracked = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (state, tableau.weights, steady)
-        )
-        simple = not (tracked or self._timed or self._closures)
-        longest = max(1, MODE_STEPS_PER_CALL // state.numel()) if simple else STEPS_PER_CHECKPOINT
-        frames, done = [], 0
+        """Take equal steps.
+
+        Args:
+            state: (row, field, *modes).
+            time: The time of `state`.
+            dt: The step.
+            steps: How many to take.
+            every: The steps between the states that are returned. By default only the last is.
+            samples: Which of the batch's samples the rows are.
+
+        Returns:
+            (row, steps // every, field, *modes).
+        """
+        return self._advance(self.term, state, time, dt, steps, every or steps, samples)
+
+    @torch.no_grad()
+    def advance_tangent(
+        self, state: Tensor, direction: Tensor, time: float, dt: float, steps: int, samples: Samples = None
+    ) -> tuple[Tensor, Tensor]:
+        """The last state of `advance`, and its derivative along `direction`, both shaped like `state`.
+
+        Neither has a graph. Unlike `forward_ad.dual_level`, this is safe from several threads at once.
+        """
+        if not self.has_closure and self._kernel_serves(state):
+            both = self._advance(self.term.tangent, torch.cat([state, direction], 1), time, dt, steps, steps, samples)
+            end, tangent = both[:, 0].chunk(2, 1)
+            return end, tangent
+        with _FORWARD_MODE, forward_ad.dual_level():
+            dual = forward_ad.make_dual(state.clone(), direction.clone())
+            end, tangent = forward_ad.unpack_dual(self.advance(dual, time, dt, steps, samples=samples)[:, 0])
+        return end, tangent
+
+    def nonlinear(self, state: Tensor, time: float = 0.0, samples: Samples = None) -> Tensor:
+        """All of ∂t `state` but L u, which is N and the forcing. The arguments are those of `advance`."""
+        varying = self.sources.varying(samples)
+        total = self._polynomial(state, samples)(state)
+        forcing = self.sources.table(varying.timed, [[time]], samples)
+        if forcing is not None:
+            total = total + forcing[:, 0, 0]
+        return total + self.sources.total(varying.closures, time, state) if varying.closures else total
+
+    def linear_step(self, state: Tensor, dt: float, samples: Samples = None) -> Tensor:
+        """exp(L dt) `state`. The arguments are those of `advance`, but `state` may have fewer modes than the grid."""
+        z = rows(self.linear, samples) * dt
+        if z.shape[2:] != state.shape[2:]:
+            z = self.equation.grid.holding(state).retain(z)
+        if self.coupled:
+            half = exponentials(as_weight(z, coupled=True)).half
+            factor = as_symbols(half * half)
+        else:
+            factor = torch.exp(z)
+        factor = factor.to(state if factor.is_complex() else state.real)
+        return applied(factor, self.coupled, state, self.equation.grid.ndim)
+
+    @cached_property
+    def decay_rates(self) -> Tensor:
+        """How fast L damps each mode, (sample or 1, field or 1, *modes): if coupled, in its slowest direction."""
+        return decay_rates(self.linear, self.coupled)
+
+    def in_double(self) -> "Integrator":
+        """The same integrator for float64 states."""
+        return Integrator(self.equation, self._example.to(torch.complex128), self.stepper_name, self.compiled)
+
+    def _advance(
+        self, term: PolynomialTerm, state: Tensor, time: float, dt: float, steps: int, every: int, samples: Samples
+    ) -> Tensor:
+        tableau = self._tableau(dt, samples)
+        varies = self.has_closure or not self.autonomous
+        short_blocks = varies or term.tracked or records_graph(state, tableau.weights, self.sources.steady)
+        longest = STEPS_PER_CHECKPOINT if short_blocks else max(1, MODE_STEPS_PER_CALL // state.numel())
+        whole_frames = not short_blocks and every <= longest
+        frames = []
+        done = 0
         while done < steps:
-            whole_frames = simple and every <= longest
             count = min(steps - done, longest // every * every) if whole_frames else min(longest, every - done % every)
-            arguments = (state, tableau, steady, time + done * dt, dt, count, every if whole_frames else count, samples)
-            block = self._checkpointed(state, count)(*arguments)
-            state, done = block[:, -1], done + count
+            block = _Block(term, tableau, time + done * dt, dt, count, every if whole_frames else count, samples)
+            states = self._run(block, state)
+            state = states[:, -1]
+            done += count
             if done % every == 0:
-                frames.append(block)
+                frames.append(states)
         return frames[0] if len(frames) == 1 else torch.cat(frames, 1)
 
-    def _quadratic(self, state: Tensor) -> Tensor:
-        if self.compiled and cpu.supports(state):
-            return cpu.evaluate(self.equation.quadratic, state)
-        return self._plain_quadratic(state)
+    def _run(self, block: _Block, state: Tensor) -> Tensor:
+        """One block. A long graph recomputes it in the backward pass, wherever that gives the same values."""
+        term, tableau, time, dt, steps, every, samples = block
+        if self.autonomous and not self.has_closure:
+            forcing = self.sources.table([], [], samples)
+            if self._kernel_serves(state, tableau.weights, forcing):  # the kernel recomputes by itself
+                return cpu.march(term, tableau, state, forcing, steps, every)
+            if self._graphs_serve(state, tableau.weights, forcing):
+                return self._graphs.march(tableau, state, forcing, steps, every)
+        times = [[time + (step + node) * dt for node in self.stepper.nodes] for step in range(steps)]
+        march = partial(self._march, block, times, self._polynomial(state, samples))
+        varying = self.sources.varying(samples)
+        passes = self.sources.replayable(varying, times) if self._graph_size.outgrown(state, steps) else None
+        if passes is None:
+            return march(varying, state)
+        return recomputed(partial(march, passes[0]), partial(march, passes[1]), state)
 
-    def _run(
+    def _march(
         self,
+        block: _Block,
+        times: list[list[float]],
+        polynomial: Callable[[Tensor], Tensor],
+        varying: Varying,
         state: Tensor,
-        tableau: Tableau,
-        steady: Tensor | None,
-        time: float,
-        dt: float,
-        steps: int,
-        every: int,
-        samples: Samples,
     ) -> Tensor:
-        def stage_time(step: int, stage: int) -> float:
-            return time + (step + self.stepper.nodes[stage]) * dt
+        forcing = self.sources.table(varying.timed, times, block.samples)
+        if not varying.closures and self._kernel_serves(state, block.tableau.weights, forcing):
+            return cpu.march(block.term, block.tableau, state, forcing, block.steps, block.every)
 
-        forcing = None if steady is None else steady[:, None, None]
-        if self._timed:
-            times = [stage_time(step, stage) for step in range(steps) for stage in range(tableau.stages)]
-            sources = {t: rows(self._source(self._timed, t), samples) for t in dict.fromkeys(times)}
-            timed = torch.stack([sources[t] for t in times], 1).unflatten(1, (steps, -1))
-            forcing = timed if forcing is None else timed + forcing
-        if self.compiled and not self._closures and cpu.supports(state, tableau.weights, forcing):
-            return cpu.march(self.equation.quadratic, tableau, state, forcing, steps, every)
+        def nonlinear(stage_input: Tensor, step: int, stage: int) -> Tensor:
+            if not varying.closures:
+                return polynomial(stage_input)
+            return polynomial(stage_input) + self.sources.total(varying.closures, times[step][stage], stage_input)
 
-        if (
-            self.compiled
-            and state.is_cuda
-            and not (self._timed or self._closures)
-            and _is_plain(state, tableau.weights, forcing)
-        ):
-            return self._graphs.march(tableau, state, forcing, steps, every)
+        return block.tableau.march(nonlinear, state, forcing, block.steps, block.every)
 
-        def nonlinear(u: Tensor, step: int, stage: int) -> Tensor:
-            if not self._closures:
-                return self._quadratic(u)
-            return self._quadratic(u) + total_source(self._closures, self.equation, stage_time(step, stage), u)
+    def _kernel_serves(self, state: Tensor, *parameters: Tensor | None) -> bool:
+        return self.compiled and cpu.supports(self.term, state, *parameters)
 
-        return tableau.march(nonlinear, state, forcing, steps, every)
+    def _graphs_serve(self, state: Tensor, *parameters: Tensor | None) -> bool:
+        if not (self.compiled and state.is_cuda) or self.term.differs_by_sample:
+            return False
+        return not (is_transformed() or records_graph(state, *parameters, *self.term.symbols))
 
-    def _checkpointed(self, state: Tensor, steps: int) -> Callable[..., Tensor]:
-        """`_run`, recomputed in the backward pass once the graph is long, unless the kernel does so itself."""
-        if not (state.requires_grad and torch.is_grad_enabled()):
-            return self._run
-        self._tracked_steps += steps
-        in_kernel = self.compiled and state.device.type == "cpu" and not (self._timed or self._closures)
-        if in_kernel or _is_transformed() or self._tracked_steps <= 2 * STEPS_PER_CHECKPOINT:
-            return self._run
-        return lambda *arguments: torch.utils.checkpoint.checkpoint(self._run, *arguments, use_reentrant=False)
+    def _polynomial(self, state: Tensor, samples: Samples) -> Callable[[Tensor], Tensor]:
+        """The polynomial term as a function. It is prepared here, outside any block that is recomputed."""
+        term = self.term
+        if term.differs_by_sample:
+            ndim = self.equation.grid.ndim
+            own = [rows(self._per_sample(symbol), samples) if symbol.ndim > ndim else symbol for symbol in term.symbols]
+            return replace(term, symbols=own).in_torch(state)
+        if not term.wiring.products:
+            return torch.zeros_like
+        in_torch = self._shared_polynomial
+        return lambda spectra: cpu.evaluate(term, spectra) if self._kernel_serves(spectra) else in_torch(spectra)
+
+    @cached_property
+    def _shared_polynomial(self) -> Callable[[Tensor], Tensor]:
+        with torch.set_grad_enabled(self.term.tracked):  # a trial step under no_grad may be the first to need it
+            return self.term.in_torch(self._example)
 
     @cached_property
     def _graphs(self) -> StepGraphs:
-        return StepGraphs(self._plain_quadratic)
-
-    @cached_property
-    def _plain_quadratic(self) -> Callable[[Tensor], Tensor]:
-        return self.equation.quadratic.in_torch(self._example)
+        return StepGraphs(self._shared_polynomial)
 
     def _tableau(self, dt: float, samples: Samples) -> Tableau:
+        """The table for a step. The most recently used ones are kept."""
         key = (dt, tuple(samples) if samples is not None and len(self.linear) > 1 else None)
-        tableau = self._tableaus.pop(key, None)
-        if tableau is None:
-            # A table first needed by a trial step under no_grad must still carry the parameters' gradients.
-            with torch.set_grad_enabled(self.linear.requires_grad):
-                tableau = self.stepper.tableau(rows(self.linear, samples), dt, self._example)
-        self._tableaus[key] = tableau
-        if len(self._tableaus) > max(2, TABLEAU_CACHE_BYTES // (2 * tableau.weights.nbytes)):
-            del self._tableaus[next(iter(self._tableaus))]
+        with self._tableaus_lock:
+            tableau = self._tableaus.pop(key, None)
+            if tableau is None:
+                with torch.set_grad_enabled(self.linear.requires_grad):  # as for the polynomial
+                    tableau = self.stepper.tableau(rows(self.linear, samples), dt, self._example, self.coupled)
+            self._tableaus[key] = tableau
+            bytes_with_packed_copy = 2 * tableau.weights.nbytes
+            if len(self._tableaus) > max(2, TABLEAU_CACHE_BYTES // bytes_with_packed_copy):
+                del self._tableaus[next(iter(self._tableaus))]
         return tableau
 
-    def _source(self, forcings: Sequence[Forcing], time: float) -> Tensor:
-        source = total_source(forcings, self.equation, time, self._example)
-        if not source.is_cuda and not torch.view_as_real(source).sum().isfinite():
-            raise InputError(f"the forcing holds NaN or infinite values at t = {time:.6g}")
-        return self._per_sample(source, "the forcing")
-
-    def _per_sample(self, array: Tensor, name: str) -> Tensor:
-        """Flatten the leading dimensions of (..., field, *modes) to the samples, or to 1 if all share it."""
-        split = array.ndim - self.equation.grid.ndim - 1
-        leading, trailing = array.shape[:split], array.shape[split:]
-        if math.prod(leading) == 1:
-            return array.reshape(1, *trailing)
-        if len(leading) > len(self._batch_shape) or any(
-            n not in (1, m) for n, m in zip(leading[::-1], self._batch_shape[::-1])
-        ):
-            raise InputError(
-                f"{name} has values for a batch of {tuple(leading)}, but the batch is {tuple(self._batch_shape)}"
-            )
-        return array.expand(*self._batch_shape, *trailing).reshape(-1, *trailing)
+    def _per_sample(self, symbols: Tensor) -> Tensor:
+        return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")
 
 
-def _is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def _is_plain(*tensors: Tensor | None) -> bool:
-    """Whether no derivative of any kind is being taken."""
-    return not (
-        _is_transformed() or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
-    )
-
-
-def rows(array: Array, samples: Samples) -> Array:
-    """The rows of a per-sample array that belong to `samples`. A shared array has one row."""
-    return array if samples is None or len(array) == 1 else array[list(samples)]
+def decay_rates(linear: Tensor, coupled: bool) -> Tensor:
+    """−Re L for `linear` (sample, entry, ...). If it is `coupled`, the least of its eigenvalues', as one entry."""
+    linear = linear.detach()
+    if not coupled:
+        return -linear.real
+    size = math.isqrt(linear.shape[1])
+    matrices = linear.movedim(1, -1).unflatten(-1, (size, size))
+    return -torch.linalg.eigvals(matrices).real.amax(-1).unsqueeze(1)
 
 
 def quadratic_tendency(equation: Equation, state: Tensor) -> Tensor:
-    """N(state) for states with any leading dimensions."""
-    flat = state.reshape(-1, *state.shape[-equation.grid.ndim - 1 :])
-    term = equation.quadratic
-    return (cpu.evaluate(term, flat) if cpu.supports(flat) else term.in_torch(flat)(flat)).view(state.shape)
+    """N(`state`) of `equation`, whatever its degree, for states (..., field, *modes)."""
+    return Integrator(equation.with_forcing(None), state).nonlinear(flat_batch(equation, state)).view(state.shape)

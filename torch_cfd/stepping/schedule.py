@@ -1,7 +1,7 @@
 """Output times, and marching through them with a step that the caller fixes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,14 @@ BLOCK_MODES = 2**21
 """Frames are handed over once they hold about this many modes, which bounds temporary memory."""
 STEPS_PER_CHECK = 512
 """On the CPU, a blow-up is noticed within this many steps."""
+SUSPECT_GROWTH = 4
+"""A sample that has grown by this factor is checked against the stability limit."""
+FAR_UNSTABLE = 10
+"""It has blown up if its step is this many times that limit."""
 
 Times = Sequence[float] | np.ndarray | Tensor
+Progress = Callable[[float], object] | None
+"""A function that is told the time reached, now and then."""
 
 
 class Span(NamedTuple):
@@ -27,6 +33,11 @@ class Span(NamedTuple):
     interval: float
     count: int  # type: ignore[assignment]
     first_frame: int
+
+    @property
+    def end(self) -> float:
+        """The time of the last frame."""
+        return self.start + self.count * self.interval
 
 
 class Block(NamedTuple):
@@ -38,10 +49,12 @@ class Block(NamedTuple):
 
 
 def checked_times(times: Times, start: float = -math.inf) -> np.ndarray:
+    """`times` as a float64 array (time,), after checking that they increase from `start` on."""
     values = np.array(times.tolist() if isinstance(times, Tensor) else times, dtype=float)
     if values.ndim != 1 or not values.size or not np.isfinite(values).all():
         raise InputError("times must be a list of one or more finite numbers")
-    if (backwards := np.flatnonzero(np.diff(values) <= 0)).size:
+    backwards = np.flatnonzero(np.diff(values) <= 0)
+    if backwards.size:
         raise InputError(f"times must increase, but {values[backwards[0] + 1]:g} follows {values[backwards[0]]:g}")
     if not values[0] >= start:
         raise InputError(f"times must not lie before t0 = {start:g}; got {values[0]:g}")
@@ -49,20 +62,22 @@ def checked_times(times: Times, start: float = -math.inf) -> np.ndarray:
 
 
 def spans(start: float, times: np.ndarray) -> list[Span]:
-    """Group the intervals that differ by round-off only, so that they share one table of weights."""
+    """Group the intervals from `start` through `times` that differ by round-off only, to share their weights."""
     edges = [start, *times.tolist()]
     round_off = 4 * np.spacing(max(abs(start), abs(edges[-1])))
-    result, first = [], int(edges[1] == start)
+    result = []
+    first = 1 if edges[1] == start else 0
     for last in range(first + 1, len(edges)):
         interval = edges[first + 1] - edges[first]
         if last + 1 == len(edges) or abs(edges[last + 1] - edges[last] - interval) > round_off:
-            result.append(Span(edges[first], (edges[last] - edges[first]) / (last - first), last - first, first))
+            count = last - first
+            result.append(Span(edges[first], (edges[last] - edges[first]) / count, count, first))
             first = last
     return result
 
 
 def steps_within(interval: float, dt: float) -> int:
-    """The fewest equal steps of at most `dt`, up to round-off."""
+    """The fewest equal steps of at most `dt` in `interval`, up to round-off."""
     if not dt > 0:
         raise InputError(f"dt must be positive; got {dt}")
     if interval / dt > MAX_STEPS:
@@ -70,47 +85,64 @@ def steps_within(interval: float, dt: float) -> int:
     return max(1, math.ceil(interval / dt * (1 - 1e-9)))
 
 
-def frames_per_block(state: Tensor) -> int:
-    return max(1, BLOCK_MODES // state.numel())
-
-
-def fixed_steps(integrator: Integrator, state: Tensor, schedule: Sequence[Span], dt: float) -> Iterator[Block]:
-    initial_size = norms(state)
+def fixed_steps(
+    integrator: Integrator, state: Tensor, schedule: Sequence[Span], dt: float, progress: Progress = None
+) -> Iterator[Block]:
+    """The frames of `schedule` from `state` (sample, field, *modes), in steps of at most `dt`."""
+    guard = _BlowUpGuard(integrator, state)
+    frames_per_block = max(1, BLOCK_MODES // state.numel())
     for span in schedule:
         every = steps_within(span.interval, dt)
-        step, done, total = span.interval / every, 0, span.count * every
-        checked, checked_state = 0, state
+        step = span.interval / every
+        total = span.count * every
+        longest = total if state.is_cuda else STEPS_PER_CHECK
+        done = 0
+        checked = 0
         while done < total:
-            longest = total if state.is_cuda else STEPS_PER_CHECK
             if every <= longest:
-                count = min(total - done, every * min(longest // every, frames_per_block(state)))
+                count = min(total - done, every * min(longest // every, frames_per_block))
             else:
                 count = min(longest, every - done % every)
             frames = integrator.advance(state, span.start + done * step, step, count, min(every, count))
-            state, done = frames[:, -1], done + count
+            state = frames[:, -1]
+            done += count
             if done == total or not state.is_cuda:  # a check makes the host wait for the GPU
-                _require_bounded(
-                    integrator, checked_state, state, initial_size, span.start + checked * step, step, done - checked
-                )
-                checked, checked_state = done, state
+                guard.check(state, span.start + checked * step, step, done - checked)
+                checked = done
+            if progress:
+                progress(span.start + done * step)
             if done % every == 0:
                 yield Block(None, span.first_frame + done // every - frames.shape[1], frames)
 
 
-def _require_bounded(
-    integrator: Integrator, before: Tensor, after: Tensor, initial_size: np.ndarray, time: float, dt: float, steps: int
-) -> None:
+class _BlowUpGuard:
     """A sample has blown up if it is not finite, or has grown and is far beyond the stability limit."""
-    stability = Stability(integrator)
 
-    def blown_up(state: Tensor, samples: list[int]) -> np.ndarray:
-        grown = ~(norms(state) <= 4 * initial_size[samples])
-        return grown & ~(dt < 10 * stability.largest_step(state, samples)) if grown.any() else grown
+    def __init__(self, integrator: Integrator, initial: Tensor) -> None:
+        self._integrator = integrator
+        self._stability = Stability(integrator)
+        self._initial_size = norms(initial)
+        self._last_good = initial.detach()
 
-    for sample in np.flatnonzero(blown_up(after, list(range(len(after))))).tolist():
-        state = before[sample : sample + 1].detach()
+    def check(self, state: Tensor, start: float, dt: float, steps: int) -> None:
+        """Raise unless all is well with `state`, which lies `steps` steps after the last check at time `start`."""
+        failed = np.flatnonzero(self._blown_up(state, dt, list(range(len(state)))))
+        if failed.size:
+            sample = int(failed[0])
+            time = start + dt * self._steps_to_failure(sample, start, dt, steps)
+            raise self._stability.blow_up(sample, time, self._last_good[sample], dt)
+        self._last_good = state.detach()
+
+    def _blown_up(self, state: Tensor, dt: float, samples: list[int]) -> np.ndarray:
+        grown = ~(norms(state) <= SUSPECT_GROWTH * self._initial_size[samples])  # NaN counts as grown
+        if not grown.any():
+            return grown
+        return grown & ~(dt < FAR_UNSTABLE * self._stability.largest_step(state, samples))
+
+    def _steps_to_failure(self, sample: int, start: float, dt: float, steps: int) -> int:
+        state = self._last_good[sample : sample + 1]
         for step in range(steps):
-            state = integrator.advance(state, time + step * dt, dt, 1, samples=[sample])[:, 0].detach()
-            if blown_up(state, [sample]).any():
-                break
-        raise stability.blow_up(sample, time + (step + 1) * dt, before[sample], dt)
+            state = self._integrator.advance(state, start + step * dt, dt, 1, samples=[sample])[:, 0].detach()
+            if self._blown_up(state, dt, [sample]).any():
+                return step + 1
+        return steps

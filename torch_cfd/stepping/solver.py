@@ -1,28 +1,42 @@
 """`solve`: from an initial field to a trajectory."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_cfd._support.memory import require_memory
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError, ResolutionWarning
-from torch_cfd.grid import Grid
+from torch_cfd.forcings.base import flat_batch
+from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.stepping.integrator import Integrator
-from torch_cfd.stepping.schedule import Block, Times, checked_times, fixed_steps, spans
+from torch_cfd.stepping.precision import fits_single_precision
+from torch_cfd.stepping.resolution import UNRESOLVED_TAIL, TailWatch, resolution_warning
+from torch_cfd.stepping.schedule import Block, Progress, Times, checked_times, fixed_steps, spans
 from torch_cfd.stepping.step_control import DEFAULT_TOLERANCE, AdaptiveSteps
 
-UNRESOLVED_TAIL = 0.02
+__all__ = ["UNRESOLVED_TAIL", "resolution_warning", "solve", "trajectory", "working_bytes"]
+
 TRANSFORM_POINTS = 2**18
 """Frames go to physical space in pieces of this size, whose temporaries stay in the cache."""
+BATCH_COPIES = 8
+SAMPLE_COPIES = 14
+"""Stepping holds about this many states of the whole batch, and of one sample for its tables and the kernel."""
 
 
-def solve(
+@overload
+def solve(equation: Equation, initial: Tensor, times: Times, *args: Any, **options: Any) -> Tensor: ...
+@overload
+def solve(equation: Equation, initial: np.ndarray, times: Times, *args: Any, **options: Any) -> np.ndarray: ...
+def solve(  # type: ignore[misc]
     equation: Equation,
-    initial: Tensor,
+    initial: Tensor | np.ndarray,
     times: Times,
     dt: float | None = None,
     stepper: str = "etdrk4",
@@ -30,41 +44,50 @@ def solve(
     t0: float = 0.0,
     tolerance: float = DEFAULT_TOLERANCE,
     compiled: bool = True,
-) -> Tensor:
-    """Evolve `initial` (..., nx, ny) from `t0`, and return the fields (..., len(times), nx, ny).
-
-    The result has the dtype and device of `initial`, and is differentiable in it, in the equation's
-    parameters and in the forcing. Only the grid's retained modes of `initial` are used, also at `t0`.
+    progress: bool = False,
+) -> Tensor | np.ndarray:
+    """Evolve a field, and return it at the given times.
 
     Args:
+        equation: What to solve.
+        initial: The fields at `t0`, (..., *equation.field_shape), in float32 or float64. Only the grid's retained
+            modes are used, also for a frame at `t0`.
         times: Absolute and increasing. They may include `t0`.
         dt: An upper bound on the step: each interval between outputs is split evenly. With None,
             each sample picks its own steps, whatever its batch.
         stepper: A name from `STEPPERS`.
-        tolerance: With `dt=None`, the relative error that may be added while the field changes by its
+        t0: The time of `initial`.
+        tolerance: With `dt=None`, the relative error that may be added to each field while it changes by its
             own size. A chaotic flow then amplifies it.
-        compiled: False keeps to plain torch operations on the CPU too.
+        compiled: False keeps to plain torch operations.
+        progress: Whether to show a progress bar, on a terminal or in a notebook.
+
+    Returns:
+        (..., len(times), *equation.field_shape), of the type and on the device of `initial`. A tensor is
+        differentiable in `initial`, in the equation's parameters and in the forcing. An array gives an array.
 
     Raises:
         BlowUpError: A sample became unbounded.
     """
+    wants_array = isinstance(initial, np.ndarray)
+    field = as_tensor(initial)
     times = checked_times(times, t0)
-    equation.grid.require_field(initial, "the initial field")
-    batch_shape = initial.shape[: -len(equation.field_shape)]
-    if not initial.is_cuda:
-        working = working_bytes(equation.grid, initial.nbytes, initial.itemsize * math.prod(equation.field_shape))
-        require_memory(
-            initial.nbytes * len(times) + working, f"solving for {len(times)} frames of {tuple(initial.shape)}"
-        )
-    result = initial.new_empty((math.prod(batch_shape), len(times), *equation.field_shape))
+    equation.grid.require_field(field, "the initial field")
+    batch_shape = field.shape[: -len(equation.field_shape)]
+    result = _allocated(equation, field, math.prod(batch_shape), len(times))
     if result.numel():
-        state = equation.to_state(initial, "the initial field")
-        if not torch.view_as_real(state).sum().isfinite():
-            raise InputError("the initial field holds NaN or infinite values")
-        blocks = trajectory(Integrator(equation, state, stepper, compiled), state, times, dt, t0, tolerance)
-        result = _assemble(equation, blocks, result)
-        _warn_if_unresolved(equation, state, result[:, -1])
-    return result.view(*batch_shape, *result.shape[1:])
+        with torch.no_grad() if wants_array else contextlib.nullcontext(), _bar(progress, t0, times[-1]) as report:
+            state = equation.to_state(field, "the initial field")
+            if not torch.view_as_real(state).sum().isfinite():
+                raise InputError("the initial field holds NaN or infinite values")
+            integrator = Integrator(equation, state, stepper, compiled)
+            watch = TailWatch(equation, flat_batch(equation, state))
+            result = _assemble(equation, trajectory(integrator, state, times, dt, t0, tolerance, report), result, watch)
+        message = resolution_warning(watch.largest)
+        if message:
+            warnings.warn(message, ResolutionWarning, stacklevel=2)
+    result = result.view(*batch_shape, *result.shape[1:])
+    return result.numpy() if wants_array else result
 
 
 def trajectory(
@@ -74,58 +97,79 @@ def trajectory(
     dt: float | None,
     t0: float = 0.0,
     tolerance: float = DEFAULT_TOLERANCE,
+    progress: Progress = None,
 ) -> Iterator[Block]:
-    """The spectra of `solve`, in blocks as they become ready, with the batch flattened."""
+    """The spectra of `solve`, in blocks as they become ready, with the batch flattened.
+
+    Args:
+        integrator: Takes the steps.
+        state: (..., field, *modes) at `t0`.
+        times: As in `solve`, like `dt`, `t0` and `tolerance`.
+        progress: Is told the time reached, now and then.
+    """
     times = checked_times(times, t0)
     if not 0 < tolerance < 1:
         raise InputError(f"tolerance must lie between 0 and 1; got {tolerance}")
-    state = state.reshape(-1, *state.shape[-integrator.equation.grid.ndim - 1 :])
+    state = flat_batch(integrator.equation, state)
+    dtype = state.dtype
     if times[0] == t0:
         yield Block(None, 0, state[:, None])
+    schedule = spans(t0, times)
+    if dtype == torch.complex64 and schedule and not fits_single_precision(integrator, state, t0, times[-1]):
+        integrator = integrator.in_double()
+        state = state.to(torch.complex128)
     if dt is None:
-        yield from AdaptiveSteps(integrator, tolerance).march(state, spans(t0, times))
+        blocks = AdaptiveSteps(integrator, tolerance).march(state, schedule, progress)
     else:
-        yield from fixed_steps(integrator, state, spans(t0, times), float(dt))
+        blocks = fixed_steps(integrator, state, schedule, float(dt), progress)
+    for block in blocks:
+        yield block._replace(frames=block.frames.to(dtype))
 
 
 def working_bytes(grid: Grid, batch_bytes: int, sample_bytes: int) -> float:
-    """Roughly the memory that stepping takes, for fields of these sizes."""
-    return (8 * batch_bytes + 14 * sample_bytes) * 2 * math.prod(grid.spectral_shape) / math.prod(grid.shape)
+    """Roughly the memory that stepping on `grid` takes, if the whole batch's fields and one sample's take these."""
+    state_per_field = 2 * math.prod(grid.spectral_shape) / math.prod(grid.shape)
+    return (BATCH_COPIES * batch_bytes + SAMPLE_COPIES * sample_bytes) * state_per_field
 
 
-def resolution_warning(tail: float) -> str | None:
-    """What to tell the user about a flow with this `Grid.tail`."""
-    if tail <= UNRESOLVED_TAIL:
-        return None
-    return (
-        f"the grid does not resolve the flow: its outermost modes hold {tail:.1%} of the field. Use a finer grid "
-        "or more viscosity."
-    )
+def _allocated(equation: Equation, initial: Tensor, samples: int, frames: int) -> Tensor:
+    """Room for the result (sample, time, ...), if the run fits in memory."""
+    shape = equation.field_shape
+    if not initial.is_cuda:
+        working = working_bytes(equation.grid, initial.nbytes, initial.itemsize * math.prod(shape))
+        require_memory(initial.nbytes * frames + working, f"solving for {frames} frames of {tuple(initial.shape)}")
+    return initial.new_empty((samples, frames, *shape))
 
 
-@torch.no_grad()
-def _warn_if_unresolved(equation: Equation, initial_state: Tensor, final: Tensor) -> None:
-    """Only a tail that the flow built up counts: a noisy initial field is the caller's choice."""
-    tail = equation.grid.tail(equation.grid.to_spectral(final.detach())).max().item()
-    if (message := resolution_warning(tail)) and tail > 2 * equation.grid.tail(initial_state.detach()).max().item():
-        warnings.warn(message, ResolutionWarning, stacklevel=4)
+@contextlib.contextmanager
+def _bar(shown: bool, start: float, end: float) -> Iterator[Progress]:
+    """A function that moves a progress bar to a time, or None."""
+    if not shown or end == start:
+        yield None
+        return
+    from torch_cfd._support.progress import progress
+
+    with progress("solve", 100, unit="%") as bar:
+        yield lambda time: bar.update(round(100 * (time - start) / (end - start)) - bar.n)
 
 
-def _assemble(equation: Equation, blocks: Iterable[Block], result: Tensor) -> Tensor:
+def _assemble(equation: Equation, blocks: Iterable[Block], result: Tensor, watch: TailWatch) -> Tensor:
     """Fill `result` (sample, time, ...). Frames with a graph go in at once, to keep the backward pass linear."""
-    flat, tracked_rows, tracked = result.flatten(0, 1), [], []
-    piece = max(1, TRANSFORM_POINTS // flat[0].numel())
-    for samples, first_frame, frames in blocks:
-        starts = torch.tensor(range(len(result)) if samples is None else samples) * result.shape[1] + first_frame
-        targets, frames = (
-            (starts[:, None] + torch.arange(frames.shape[1])).flatten().to(result.device, non_blocking=True),
-            frames.flatten(0, 1),
-        )
+    flat = result.flatten(0, 1)
+    frames_per_piece = max(1, TRANSFORM_POINTS // flat[0].numel())
+    tracked_rows = []
+    tracked = []
+    for block in blocks:
+        watch.see(block)
+        samples = torch.tensor(range(len(result)) if block.samples is None else block.samples)
+        starts = samples * result.shape[1] + block.first_frame
+        targets = (starts[:, None] + torch.arange(block.frames.shape[1])).flatten().to(result.device, non_blocking=True)
+        frames = block.frames.flatten(0, 1)
         if frames.requires_grad:
             tracked_rows.append(targets)
             tracked.append(equation.to_field(frames))
             continue
-        size = len(frames) if result.is_cuda else piece
+        size = len(frames) if result.is_cuda else frames_per_piece
         for part, spectra in zip(targets.split(size), frames.split(size)):
             flat.index_copy_(0, part, equation.to_field(spectra))
     if tracked:

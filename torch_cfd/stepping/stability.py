@@ -1,6 +1,7 @@
 """The largest stable step, and the detection of runs that exceeded it."""
 
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,22 +9,31 @@ import torch
 from torch import Tensor
 
 from torch_cfd.errors import BlowUpError
-from torch_cfd.stepping.integrator import Integrator, Samples, rows
+from torch_cfd.parameters import Samples, rows
+from torch_cfd.stepping.integrator import Integrator, decay_rates
 
 FRACTIONS = np.linspace(0, 1, 17)[1:]
 """The modes that are examined, as fractions of the highest."""
 
 
 class Stability:
-    """The stepper's bound with frozen coefficients, for modes along each axis and each diagonal."""
+    """The stepper's bound with frozen coefficients, for modes along each axis and each diagonal.
+
+    Args:
+        integrator: Whose equation and stepper it is for.
+    """
 
     def __init__(self, integrator: Integrator) -> None:
-        self.integrator, self.equation = integrator, integrator.equation
+        self.integrator = integrator
+        self.equation = integrator.equation
         self._directions = np.array(list(itertools.product((0, 1), repeat=self.equation.grid.ndim))[1:])
 
     @torch.no_grad()
     def largest_step(self, state: Tensor, samples: Samples = None) -> np.ndarray:
-        """One step per sample: infinite where damping outruns advection, and NaN for a state that blew up."""
+        """A step for each row of `state` (row, field, *modes), whose `samples` are as in `Integrator.advance`.
+
+        It is infinite where damping outruns advection, and NaN for a state that blew up.
+        """
         limit, relief = self.integrator.stepper.stability
         rates = self._fastest(state, self._directions * self.equation.grid.max_wavenumbers)
         excess = (rates[..., None] * FRACTIONS - relief * rows(self._damping, samples)).max((1, 2))
@@ -31,28 +41,60 @@ class Stability:
             return limit / excess.clip(min=0)
 
     def blow_up(self, sample: int, time: float, earlier_state: Tensor, dt: float) -> BlowUpError:
+        """The error for `sample` at `time`, with the CFL number of `dt` for `earlier_state` (field, *modes)."""
         cells = np.array([self.equation.grid.shape]) / self.equation.grid.length
         return BlowUpError(sample, time, dt * self._fastest(earlier_state[None], cells).item())
 
     def _fastest(self, state: Tensor, scales: np.ndarray) -> np.ndarray:
         """The maximum over space of Σ_axis |velocity| × scale, for each sample and each row of `scales`."""
-        velocity = self.equation.advecting_velocity(state.detach()).to(torch.complex64)
-        speed = self.equation.grid.to_physical(velocity).abs().flatten(2)
-        return to_numpy((torch.from_numpy(scales[:, : speed.shape[1]]).to(speed) @ speed).amax(2))
+        grid = self.equation.grid
+        state = state.detach()
+        velocity = self.equation.advecting_velocity(state)
+        at_rest = np.where(np.isfinite(norms(state)), 0.0, np.nan)[:, None]
+        if velocity is None:
+            return at_rest.repeat(len(scales), 1)
+        # Single precision is enough, in units that keep it from overflowing. Powers of two change no digit.
+        units = np.ldexp(1.0, np.frexp(norms(velocity))[1].clip(*_exponent_range(velocity)))
+        scaled = torch.view_as_real(velocity) / velocity.real.new_tensor(units).view(-1, *[1] * velocity.ndim)
+        speed = grid.to_physical(torch.view_as_complex(scaled.float().contiguous())).abs().flatten(2)
+        components = speed.unflatten(1, (-1, min(grid.ndim, speed.shape[1]))).unbind(2)
+        largest_scale = scales.max()
+        fastest = []
+        for row in scales / largest_scale:
+            rate = sum((component * scale for component, scale in zip(components[1:], row[1:])), components[0] * row[0])
+            fastest.append(rate.amax((1, 2)))
+        return at_rest + to_numpy(torch.stack(fastest, 1)) * largest_scale * units[:, None]
 
     @cached_property
     def _damping(self) -> np.ndarray:
         """The weakest damping of any field, as (sample, direction, fraction)."""
-        modes = ((self._directions * self.equation.grid.max_modes).T[..., None] * FRACTIONS).astype(int)
-        flat = torch.from_numpy(np.ravel_multi_index(modes, self.equation.grid.spectral_shape))
-        return -to_numpy(self.integrator.linear.detach().flatten(2)[:, :, flat].real.amax(1).clamp(max=0))
+        grid = self.equation.grid
+        modes = ((self._directions * grid.max_modes).T[..., None] * FRACTIONS).astype(int)
+        flat = torch.from_numpy(np.ravel_multi_index(modes, grid.spectral_shape))
+        rates = decay_rates(self.integrator.linear.detach().flatten(2)[:, :, flat], self.integrator.coupled)
+        return to_numpy(rates.amin(1).clamp(min=0))
 
 
 def norms(state: Tensor) -> np.ndarray:
-    """The Euclidean norm of each sample's stored modes."""
-    return to_numpy(torch.linalg.vector_norm(torch.view_as_real(state.detach()).flatten(1), dim=1))
+    """The Euclidean norm of each row's stored modes, for `state` (row, ...)."""
+    return to_numpy(_norms(state))
+
+
+def group_norms(state: Tensor, groups: Sequence[slice]) -> np.ndarray:
+    """`norms` of each of the `groups` of fields in `state` (row, field, *modes), as (row, group)."""
+    return to_numpy(torch.stack([_norms(state[:, group]) for group in groups], 1))
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """Unlike `Tensor.numpy`, this also works inside `torch.func` transforms."""
     return np.array(tensor.tolist())
+
+
+def _norms(state: Tensor) -> Tensor:
+    """In float64, where the squares of float32 values can neither vanish nor overflow."""
+    return torch.linalg.vector_norm(torch.view_as_real(state.detach()).flatten(1), dim=1, dtype=torch.float64)
+
+
+def _exponent_range(like: Tensor) -> tuple[int, int]:
+    limits = np.finfo(np.float32 if like.dtype == torch.complex64 else np.float64)
+    return limits.minexp, limits.maxexp - 1

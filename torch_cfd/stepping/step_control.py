@@ -16,16 +16,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.stepping.integrator import Integrator
-from torch_cfd.stepping.schedule import Block, Span, steps_within
-from torch_cfd.stepping.stability import Stability, norms
+from torch_cfd.stepping.pulses import FEWEST_STEPS, Pulses
+from torch_cfd.stepping.schedule import Block, Progress, Span, steps_within
+from torch_cfd.stepping.stability import Stability
+from torch_cfd.stepping.step_error import StepError
 
 DEFAULT_TOLERANCE = 1e-6
 SEGMENT_STEPS = 128
-AIM, REJECT_ABOVE = 0.8, 3.0
-"""Errors, as multiples of the tolerance."""
+"""The most steps between checks, which then cost a few per cent."""
+AIM = 0.8
+"""The error that steps are sized for, as a multiple of the tolerance."""
+REJECT_ABOVE = 3.0
+"""The error at which a segment is worth repeating."""
+STABILITY_SLACK = 1.25
+"""The stability bound takes the fastest point for the whole flow, so a segment may end this far beyond it."""
+MOST_GROWTH = 4.0
+MOST_SHRINKING = 16.0
+"""The error's power law is trusted for changes of the step up to these factors."""
 SMALLEST_STEP = 2.0**-32
 """As a fraction of an output interval. Steps this small cross a jump in the forcing."""
+COLLAPSE = 1024
+"""A step that falls by this factor to the smallest shows a blow-up. Otherwise the interval is just too long."""
+LADDER_BITS = 4
+"""Step counts are rounded up to this many significant bits, which wastes at most an eighth."""
 
 
 class _Segment(NamedTuple):
@@ -41,35 +56,72 @@ class _Sample:
     index: int
     state: Tensor
     dt: float = math.inf
+    longest_dt: float = 0.0  # of the accepted ones
     position: Fraction = Fraction(0)  # in intervals of the current span
+
+    def time(self, span: Span) -> float:
+        return span.start + float(self.position) * span.interval
 
 
 class AdaptiveSteps:
-    """Keeps the error below about `tolerance` times the distance that the field travels."""
+    """Keeps each field's error below about `tolerance` times the distance that it travels.
+
+    Args:
+        integrator: Takes the steps.
+        tolerance: As in `solve`.
+    """
 
     def __init__(self, integrator: Integrator, tolerance: float = DEFAULT_TOLERANCE) -> None:
-        self.integrator, self.tolerance, self.stability = integrator, tolerance, Stability(integrator)
+        self.integrator = integrator
+        self.error = StepError(integrator, tolerance)
+        self.stability = Stability(integrator)
+        self._pulses: Pulses | None = None
+        self._checks_whole_segments = True
 
-    def march(self, state: Tensor, schedule: Sequence[Span]) -> Iterator[Block]:
+    def march(self, state: Tensor, schedule: Sequence[Span], progress: Progress = None) -> Iterator[Block]:
+        """The frames of `schedule` from `state` (sample, field, *modes). `progress` gets the mean time reached."""
+        if not schedule:
+            return
         samples = [_Sample(index, row) for index, row in enumerate(state)]
-        for number, span in enumerate(schedule):
+        self._prepare(samples, state, schedule)
+        for span in schedule:
             for sample in samples:
                 sample.position = Fraction(0)
-            if number == 0:
-                self._choose_first_steps(samples, state, span)
-            while unfinished := [sample for sample in samples if sample.position < span.count]:
+            unfinished = samples
+            while unfinished:
                 for segment, group in self._grouped(unfinished, span).items():
                     yield from self._attempt(group, segment, span)
+                unfinished = [sample for sample in samples if sample.position < span.count]
+                if progress:
+                    progress(sum(sample.time(span) for sample in samples) / len(samples))
 
-    def _choose_first_steps(self, samples: list[_Sample], state: Tensor, span: Span) -> None:
-        longest = span.interval if self.integrator.autonomous else span.interval * span.count / 64
+    def _prepare(self, samples: list[_Sample], state: Tensor, schedule: Sequence[Span]) -> None:
+        """Choose how to measure errors, and the first steps."""
+        integrator = self.integrator
+        first = schedule[0]
+        if any(not part.smooth for part in integrator.sources.timed):
+            self._pulses = Pulses(integrator.sources, first.start, schedule[-1].end, self.error.tolerance)
+        # An autonomous flow changes little in a segment that is stable, so two trial steps can stand for it.
+        advects = integrator.equation.advecting_velocity(state[:1].detach()) is not None
+        self._checks_whole_segments = not (integrator.autonomous and advects)
+        longest = first.interval if integrator.autonomous else first.interval * first.count / FEWEST_STEPS
         for sample, stable in zip(samples, self.stability.largest_step(state)):
             sample.dt = min(longest, stable)
-        if self.integrator.autonomous:
-            for segment, group in self._grouped(samples, span).items():
-                errors = self._error_ahead(torch.stack([s.state for s in group]), segment.dt, [s.index for s in group])
-                for sample, error in zip(group, errors):
-                    sample.dt = min(sample.dt, self._resized(segment.dt, error))
+        untried = [] if self._checks_whole_segments else samples
+        while untried:
+            untried = self._try_first_steps(untried, first)
+
+    def _try_first_steps(self, samples: list[_Sample], span: Span) -> list[_Sample]:
+        """Shorten the steps by their trial errors. Returns the samples whose errors were too large to judge by."""
+        again = []
+        for segment, group in self._grouped(samples, span).items():
+            errors = self.error.ahead(_stacked(group), segment.dt, [sample.index for sample in group])
+            for sample, error in zip(group, errors):
+                sample.dt = min(sample.dt, self._resized(segment.dt, error))
+                trusted = error < AIM * MOST_SHRINKING**self.integrator.stepper.order
+                if not trusted and sample.dt > SMALLEST_STEP * span.interval:
+                    again.append(sample)
+        return again
 
     def _grouped(self, samples: list[_Sample], span: Span) -> dict[_Segment, list[_Sample]]:
         groups = defaultdict(list)
@@ -79,83 +131,87 @@ class AdaptiveSteps:
 
     def _plan(self, sample: _Sample, span: Span) -> _Segment:
         """Several whole intervals, or a part of one that is a power of two and aligned."""
-        autonomous = self.integrator.autonomous
-        needed = steps_within(span.interval, max(sample.dt, SMALLEST_STEP * span.interval))
-        part = Fraction(1, max(sample.position.denominator, 1 << ((needed - 1) // SEGMENT_STEPS).bit_length()))
-        every = _ladder(max(math.ceil(needed * part), 1 if autonomous else 2))
-        count = 1 if part < 1 else min(SEGMENT_STEPS // every, span.count - int(sample.position))
-        time = 0.0 if autonomous else span.start + float(sample.position) * span.interval
+        dt = sample.dt
+        most_intervals = float(span.count - sample.position)
+        if self._pulses is not None:
+            longest_dt, longest_segment = self._pulses.limits(sample.index, sample.time(span))
+            dt = min(dt, longest_dt)
+            most_intervals = min(most_intervals, longest_segment / span.interval)
+        needed = steps_within(span.interval, max(dt, SMALLEST_STEP * span.interval))
+        fewest_parts = math.ceil(max(needed / SEGMENT_STEPS, 1 / most_intervals))
+        part = Fraction(1, max(sample.position.denominator, _power_of_two_from(fewest_parts)))
+        every = _ladder(max(math.ceil(needed * part), 2 if self._checks_whole_segments else 1))
+        count = 1 if part < 1 else min(SEGMENT_STEPS // every, int(most_intervals))
+        time = 0.0 if self.integrator.autonomous else sample.time(span)
         return _Segment(span.interval * float(part) / every, count * every, every, count * part, time)
 
     def _attempt(self, group: list[_Sample], segment: _Segment, span: Span) -> Iterator[Block]:
-        (dt, steps, every, intervals, time), indices = segment, [sample.index for sample in group]
-        start = torch.stack([sample.state for sample in group])
-        frames = self.integrator.advance(start, time, dt, steps, every, indices)
-        stable = self.stability.largest_step(frames[:, -1], indices)
-        if self.integrator.autonomous:
-            errors = self._error_ahead(frames[:, -1], dt, indices)
-        else:
-            errors = self._error(start, frames[:, -1], time, dt, steps, indices)
-        smallest = dt <= SMALLEST_STEP * span.interval
-        accepted = ((errors <= REJECT_ABOVE) | smallest) & (dt <= 1.25 * stable)
-        for sample, error, limit, ok in zip(group, errors, stable, accepted):
-            if smallest and not ok:
-                raise self.stability.blow_up(
-                    sample.index, span.start + float(sample.position) * span.interval, sample.state, dt
-                )
-            sample.dt = float(np.fmin(self._resized(dt, error), np.maximum(limit, dt / 2)))
+        """Run one segment, move on the samples that pass, and yield the frames that they complete."""
+        start = _stacked(group)
+        frames = self._advance(group, start, segment)
+        accepted = self._judge(group, start, frames, segment, span)
         if not accepted.all():
-            group, kept = [sample for sample, ok in zip(group, accepted) if ok], np.flatnonzero(accepted).tolist()
-            if group and frames.requires_grad:  # a rejected sample's NaN must stay out of shared gradients
-                frames = self.integrator.advance(
-                    start[kept], time, dt, steps, every, [sample.index for sample in group]
-                )
-            else:
-                frames = frames[kept]
+            kept = np.flatnonzero(accepted).tolist()
+            group = [group[row] for row in kept]
+            # A rejected sample's NaN must stay out of shared gradients.
+            frames = self._advance(group, start[kept], segment) if group and frames.requires_grad else frames[kept]
         finished = defaultdict(list)
         for row, (sample, state) in enumerate(zip(group, frames[:, -1])):
-            sample.state, sample.position = state, sample.position + intervals
+            sample.state = state
+            sample.position += segment.intervals
+            sample.longest_dt = max(sample.longest_dt, segment.dt)
             if sample.position.denominator == 1:
                 finished[span.first_frame + int(sample.position) - frames.shape[1]].append(row)
         for first_frame, done in finished.items():
-            yield Block(
-                [group[row].index for row in done], first_frame, frames if len(done) == len(group) else frames[done]
-            )
+            indices = [group[row].index for row in done]
+            yield Block(indices, first_frame, frames if len(done) == len(group) else frames[done])
 
-    @torch.no_grad()
-    def _error_ahead(self, state: Tensor, dt: float, samples: list[int]) -> np.ndarray:
-        """Without time dependence, two trial steps stand for the whole segment."""
-        state = state.detach()
-        return self._error(
-            state, self.integrator.advance(state, 0.0, dt, 2, samples=samples)[:, 0], 0.0, dt, 2, samples
+    def _advance(self, group: list[_Sample], start: Tensor, segment: _Segment) -> Tensor:
+        indices = [sample.index for sample in group]
+        return self.integrator.advance(start, segment.time, segment.dt, segment.steps, segment.every, indices)
+
+    def _judge(self, group: list[_Sample], start: Tensor, frames: Tensor, segment: _Segment, span: Span) -> np.ndarray:
+        """Which samples pass the segment. It also sizes each one's next step."""
+        dt = segment.dt
+        indices = [sample.index for sample in group]
+        stable = self.stability.largest_step(frames[:, -1], indices)
+        if self._checks_whole_segments:
+            errors = self.error.of(start, frames, segment.time, dt, segment.every, indices)
+        else:
+            errors = self.error.ahead(frames[:, -1], dt, indices)
+        smallest = dt <= SMALLEST_STEP * span.interval
+        crosses_jump = smallest and not self.integrator.autonomous
+        accepted = ((errors <= REJECT_ABOVE) | crosses_jump) & (dt <= STABILITY_SLACK * stable)
+        for sample, error, limit, passed in zip(group, errors, stable, accepted):
+            if smallest and not passed:
+                raise self._failure(sample, span, dt)
+            sample.dt = float(np.fmin(self._resized(dt, error), np.maximum(limit, dt / 2)))
+        return accepted
+
+    def _failure(self, sample: _Sample, span: Span, dt: float) -> ReportedError:
+        """Why even the smallest step fails."""
+        if sample.longest_dt >= COLLAPSE * dt:
+            return self.stability.blow_up(sample.index, sample.time(span), sample.state, dt)
+        return InputError(
+            f"an interval of {span.interval:g} is too long: sample {sample.index} needs more than "
+            f"{1 / SMALLEST_STEP:.0e} steps for it, each shorter than {dt:.3g}"
         )
-
-    @torch.no_grad()
-    def _error(self, start: Tensor, end: Tensor, time: float, dt: float, steps: int, samples: list[int]) -> np.ndarray:
-        """The error of `steps` steps from `start` to `end`, as a multiple of what is allowed."""
-        fewer = (steps + 1) // 2
-        coarse = self.integrator.advance(start.detach(), time, dt * steps / fewer, fewer, samples=samples)[:, 0]
-        gain = (steps / fewer) ** self.integrator.stepper.order - 1
-        allowed = gain * self.tolerance * (norms(end - start) + 1e-4 * steps * norms(end))
-        noise = 2.4 * math.sqrt(steps) * self._round_off(start.detach(), time, dt, samples)
-        with np.errstate(all="ignore"):
-            return norms(coarse - end) / (allowed + noise + torch.finfo(end.dtype).tiny)
-
-    def _round_off(self, state: Tensor, time: float, dt: float, samples: list[int]) -> np.ndarray:
-        """The rounding error of one step, which no smaller step can remove. It grows with the resolution."""
-        eps = torch.finfo(state.dtype).eps
-        if self.tolerance > 1e5 * eps:
-            return eps * norms(state)
-        twins = self.integrator.advance(torch.cat([state, state * (1 + eps)]), time, dt, 1, samples=samples * 2)
-        return norms(torch.sub(*twins.chunk(2)))
 
     def _resized(self, dt: float, error: float) -> float:
         if not math.isfinite(error):
             return dt / 2
-        return dt * min(4.0, max(1 / 16, (AIM / max(error, 1e-12)) ** (1 / self.integrator.stepper.order)))
+        factor = (AIM / error) ** (1 / self.integrator.stepper.order) if error > 1e-300 else MOST_GROWTH
+        return dt * min(MOST_GROWTH, max(1 / MOST_SHRINKING, factor))
+
+
+def _stacked(samples: list[_Sample]) -> Tensor:
+    return torch.stack([sample.state for sample in samples])
+
+
+def _power_of_two_from(count: int) -> int:
+    return 2 ** (count - 1).bit_length()
 
 
 def _ladder(steps: int) -> int:
-    """Round up to four significant bits."""
-    unit = 1 << max(0, steps.bit_length() - 4)
-    return -(-steps // unit) * unit
+    unit = 2 ** max(0, steps.bit_length() - LADDER_BITS)
+    return math.ceil(steps / unit) * unit

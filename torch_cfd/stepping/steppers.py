@@ -1,126 +1,97 @@
-"""Time steppers for ∂t u = L u + N(u, t) with diagonal L, each written as a table of weights.
+"""Time steppers for ∂t u = L u + N(u, t), each written as the rows of a `Tableau`.
 
-Row i of a table gives the input of stage i, and the last row the new state, as a combination of
-(u, N₀, N₁, …), where N_j is the nonlinear term of stage j. Weights depend on z = L·dt, mode by mode.
+The weights are functions of z = L·dt. One formula serves a diagonal L, as a tensor, and a `ModeMatrix`.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Final, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 
 from torch_cfd.errors import InputError
+from torch_cfd.stepping.exponentials import ModeMatrix, exponentials
+from torch_cfd.stepping.tableau import ONE, Pattern, Tableau
 
-Rows = list[list[Tensor | None]]
-Pattern = tuple[tuple[tuple[int, ...], ...], ...]
-"""For each row and column, what to add up: indices into the weights, and `ONE`."""
-ONE: Final = -1
+Rows = list[list[Any]]
+"""The weights of each row after the first, with None for a column that it does not use."""
 
-
-@dataclass(eq=False)
-class Tableau:
-    """A stepper's weights for one equation and step: (weight, batch or 1, field or 1, *modes)."""
-
-    pattern: Pattern
-    weights: Tensor
-    packed: Tensor | None = field(default=None, repr=False)  # the CPU kernel's copy
-
-    @property
-    def stages(self) -> int:
-        return len(self.pattern) - 1
-
-    def march(
-        self,
-        nonlinear: Callable[[Tensor, int, int], Tensor],
-        state: Tensor,
-        forcing: Tensor | None,
-        steps: int,
-        every: int,
-    ) -> Tensor:
-        """What `cpu.march` does, in plain torch. `nonlinear` takes a stage's input, the step and the stage."""
-        # Real weights act on pairs of reals, which `torch.compile` can fuse; it cannot fuse complex arithmetic.
-        real = not self.weights.is_complex()
-        weights, frames = (torch.stack([self.weights] * 2, -1) if real else self.weights).unbind(), []
-        sources = [] if forcing is None else forcing.flatten(1, 2).unbind(1)
-        for step in range(steps):
-            columns = [state]
-            for stage, row in enumerate(self.pattern[1:]):
-                term = nonlinear(state, step, stage)
-                columns.append(term + sources[(step * self.stages + stage) % len(sources)] if sources else term)
-                state = _combine(row, weights, [torch.view_as_real(column) for column in columns] if real else columns)
-                state = torch.view_as_complex(state) if real else state
-            if (step + 1) % every == 0:
-                frames.append(state)
-        return torch.stack(frames, 1)
-
-
-def summands(row: Sequence[tuple[int, ...]]) -> list[tuple[int, int]]:
-    """The pairs (weight, column) of a row, with the unweighted ones last."""
-    return sorted(((index, column) for column, entry in enumerate(row) for index in entry), reverse=True)
-
-
-def _combine(row: Sequence[tuple[int, ...]], weights: Sequence[Tensor], columns: Sequence[Tensor]) -> Tensor:
-    (index, column), *others = summands(row)
-    total = columns[column] if index == ONE else weights[index] * columns[column]
-    for index, column in others:
-        total = total + columns[column] if index == ONE else torch.addcmul(total, weights[index], columns[column])
-    return total
+SERIAL_ELEMENTS = 2**15
+"""torch's grain size: an operation on no more elements than this is never split between threads."""
 
 
 @dataclass(frozen=True)
 class Stepper:
-    """A scheme: its order, its stage times as fractions of the step, and its rows after the first.
+    """A scheme.
 
-    A mode is stable while dt × advection rate ≤ stability[0] + stability[1] × dt × damping rate.
+    Attributes:
+        order: Its order of accuracy.
+        nodes: Its stage times as fractions of the step.
+        stability: A mode is stable while dt × advection rate ≤ stability[0] + stability[1] × dt × damping rate.
+        rows: Its `Rows`, from z and dt.
     """
 
     order: int
     nodes: tuple[float, ...]
     stability: tuple[float, float]
-    rows: Callable[[Tensor, float], Rows]
+    rows: Callable[[Any, float], Rows]
 
-    def tableau(self, linear: Tensor, dt: float, like: Tensor) -> Tableau:
-        """Weights computed from a double-precision `linear`, in the precision of the spectrum `like`."""
-        rows = self.rows(linear * dt, dt)
+    def tableau(self, linear: Tensor, dt: float, like: Tensor, coupled: bool = False) -> Tableau:
+        """The table for one equation and step.
+
+        Args:
+            linear: L in double precision, as (sample or 1, entry, *modes).
+            dt: The step.
+            like: A spectrum with the precision and device that the weights get.
+            coupled: Whether the entries are a matrix.
+        """
+        dtype = like.dtype if linear.is_complex() else like.dtype.to_real()
+        if not (linear.is_complex() or coupled):
+            pattern, weights = self._weights(linear, dt, coupled)
+            return Tableau(pattern, torch.stack([weight.to(like.device, dtype) for weight in weights]))
+        # torch rounds complex products differently at the end of a thread's share. Fixed pieces of single samples
+        # give the same bits for any batch and thread count.
+        piece_size = max(1, SERIAL_ELEMENTS // linear.shape[1])
+        samples = []
+        for sample in linear.flatten(2).split(1):
+            pieces = []
+            for piece in sample.split(piece_size, 2):
+                pattern, weights = self._weights(piece, dt, coupled)
+                pieces.append(torch.stack(weights).to(dtype))
+            samples.append(torch.cat(pieces, 3))
+        return Tableau(pattern, torch.cat(samples, 1).unflatten(3, linear.shape[2:]).to(like.device), coupled)
+
+    def _weights(self, linear: Tensor, dt: float, coupled: bool) -> tuple[Pattern, list[Tensor]]:
+        """The pattern, and each distinct weight in the shape of `linear`."""
+        rows = self.rows(as_weight(linear * dt, coupled), dt)
         # Storing the change of u, and adding u last, keeps the rounding of a weight near 1 from piling up.
-        rows[-1][0] = cast(Tensor, rows[-1][0]) - 1
+        rows[-1][0] = rows[-1][0] - 1
         distinct = {id(weight): weight for row in rows for weight in row if weight is not None}
         index = {key: position for position, key in enumerate(distinct)}
         *inner, last = (tuple(() if weight is None else (index[id(weight)],) for weight in row) for row in rows)
-        pattern = (((ONE,),), *inner, ((*last[0], ONE), *last[1:]))
-        dtype = like.dtype if linear.is_complex() else like.dtype.to_real()
-        return Tableau(pattern, torch.stack([w.to(like.device, dtype) for w in distinct.values()]))
+        first = ((ONE,),)
+        last_with_state = ((*last[0], ONE), *last[1:])
+        return (first, *inner, last_with_state), [as_symbols(weight) for weight in distinct.values()]
 
 
-def _phi_functions(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """φ_k(z) = Σ_j z^j/(j + k)! for k = 1, 2, 3: by the series near 0, where the closed form cancels."""
-    small = z.abs() < 0.25
-    near = torch.where(small, z, 0.0)
-    series3 = z.new_tensor(1 / math.factorial(13))
-    for k in range(12, 2, -1):
-        series3 = torch.addcmul(z.new_tensor(1 / math.factorial(k)), series3, near)
-    series2 = torch.addcmul(z.new_tensor(0.5), series3, near)
-    series1 = torch.addcmul(z.new_tensor(1.0), series2, near)
-    far = torch.where(small, 1.0, z)
-    closed1 = torch.expm1(far) / far
-    closed2 = (closed1 - 1) / far
-    closed3 = (closed2 - 0.5) / far
-    return (
-        torch.where(small, series1, closed1),
-        torch.where(small, series2, closed2),
-        torch.where(small, series3, closed3),
-    )
+def as_weight(symbols: Tensor, coupled: bool) -> Any:
+    """`symbols` (sample, entry, *modes) as something to do arithmetic with: a `ModeMatrix` if they are `coupled`."""
+    size = math.isqrt(symbols.shape[1])
+    return ModeMatrix(symbols.unflatten(1, (size, size))) if coupled else symbols
 
 
-def _etdrk4(z: Tensor, dt: float) -> Rows:
+def as_symbols(weight: Tensor | ModeMatrix) -> Tensor:
+    """The inverse of `as_weight`."""
+    return weight.entries.flatten(1, 2) if isinstance(weight, ModeMatrix) else weight
+
+
+def _etdrk4(z: Any, dt: float) -> Rows:
     """Cox and Matthews' exponential Runge–Kutta scheme, exact for the linear part."""
-    half = torch.exp(z / 2)
-    whole = half.square()
-    phi1, phi2, phi3 = _phi_functions(z)
-    kick = dt * phi1 / (half + 1)  # (dt/2) φ₁(z/2)
+    half, half_phi1, phi1, phi2, phi3 = exponentials(z)
+    whole = half * half
+    kick = dt / 2 * half_phi1
     middle = 2 * dt * (phi2 - 2 * phi3)
     return [
         [half, kick],
@@ -130,15 +101,17 @@ def _etdrk4(z: Tensor, dt: float) -> Rows:
     ]
 
 
-def _rk2_cn(z: Tensor, dt: float) -> Rows:
+def _rk2_cn(z: Any, dt: float) -> Rows:
     """Heun's scheme for the nonlinear part and Crank–Nicolson for the linear one."""
-    decay, kick = (1 + z / 2) / (1 - z / 2), dt / (1 - z / 2)
+    implicit = 1 - z / 2
+    decay = (1 + z / 2) / implicit
+    kick = dt / implicit
     half_kick = kick / 2
     return [[decay, kick], [decay, half_kick, half_kick]]
 
 
-def _euler_cn(z: Tensor, dt: float) -> Rows:
-    """The FNO paper's scheme: explicit Euler for the nonlinear part and Crank–Nicolson for the linear one."""
+def _euler_cn(z: Any, dt: float) -> Rows:
+    """Explicit Euler for the nonlinear part and Crank–Nicolson for the linear one, as in Li et al.'s FNO data."""
     return _rk2_cn(z, dt)[:1]
 
 
@@ -165,15 +138,16 @@ _RK4_GAIN = (
 )
 
 
-def _rk4_cn(z: Tensor, dt: float) -> Rows:
+def _rk4_cn(z: Any, dt: float) -> Rows:
     """Carpenter and Kennedy's low-storage RK4, with Crank–Nicolson from stage to stage: order 2 in L, 4 in N."""
+    zero = z * 0
     rows: Rows = []
-    row = [torch.ones_like(z)]
-    register: list[float] = []
+    row = [zero + 1]
+    register: list[float] = []  # each stage's share in the scheme's second register
     for start, end, memory, gain in zip(_RK4_NODES, (*_RK4_NODES[1:], 1.0), _RK4_MEMORY, _RK4_GAIN):
         register = [memory * share for share in register] + [1.0]
         half = z * (end - start) / 2
-        carried = [weight * (1 + half) for weight in row] + [torch.zeros_like(z)]
+        carried = [weight * (1 + half) for weight in row] + [zero]
         row = [(weight + gain * dt * share) / (1 - half) for weight, share in zip(carried, [0.0, *register])]
         rows.append(list(row))
     return rows
@@ -188,6 +162,7 @@ STEPPERS: Final = {
 
 
 def stepper_named(name: str) -> Stepper:
+    """The entry `name` of `STEPPERS`."""
     if name not in STEPPERS:
         raise InputError(f"unknown stepper {name!r}; choose from {', '.join(STEPPERS)}")
     return STEPPERS[name]

@@ -1,4 +1,7 @@
-"""The fast CPU path: whole runs of time steps as one vectorised kernel, compiled at run time by LLVM."""
+"""The fast CPU path: whole runs of time steps as one vectorised kernel, compiled at run time by LLVM.
+
+docs/kernel.md has a diagram of its memory and a glossary of its terms.
+"""
 
 from torch_cfd.backends.cpu.march import evaluate, march, supports
 

@@ -3,184 +3,133 @@
 A stage alternates between two phases. Column by column, it finishes the last stage's nonlinear term,
 combines the stepper's row, and starts the next term. Slab by slab, it forms the products. Threads take
 whole samples, or else share each phase of one sample.
+
+Every function that torch's thread pool calls takes (first, last, address).
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 
 from torch_cfd.backends.cpu import products
-from torch_cfd.backends.cpu.simd import Array, Complex, Function, Index, Module, Value
-from torch_cfd.backends.cpu.spec import ARGUMENTS, KernelSpec
-from torch_cfd.equations.quadratic import Link
-from torch_cfd.stepping.steppers import ONE, summands
-
-
-class _Place:
-    """A function's view of the kernel's arguments, and of the worker, sample and step that it serves."""
-
-    def __init__(self, code: Function, spec: KernelSpec, context: Value) -> None:
-        self.code, self.spec, self.context = code, spec, context
-        values = code.integers(context)
-        self.arguments, self.worker, self.sample, self.step = code.integers(values[0]), values[1], values[2], values[3]
-
-    def __getitem__(self, name: str) -> Value:
-        return self.arguments[ARGUMENTS.index(name)]
-
-    def array(self, name: str, step: Index, stage: int) -> Array:
-        address = self[name] + self.sample * self[f"{name}_sample"] + step * self[f"{name}_step"]
-        if name == "slots":
-            address += self.worker * self["slots_worker"]
-        return self.code.vectors(address + stage * self[f"{name}_stage"])
-
-    def mixed(self, column: Index) -> Array:
-        layout = self.spec.layout
-        size = products.channels(self.spec.wiring) * layout.line(0)
-        return self.code.vectors(self["mixed"]) + (self.worker * layout.columns + column) * size
-
-    def share(self, count: int) -> Iterator[tuple[Value, Value]]:
-        """Loop over the parts that this call was given, and over each part's share of `count` items."""
-        for part in self.code.loop(*self.code.parameters[:2]):
-            for item in self.code.loop(part * count // self["parts"], (part + 1) * count // self["parts"]):
-                yield part, item
+from torch_cfd.backends.cpu.columns import row_function
+from torch_cfd.backends.cpu.place import CONTEXT, Place, argument
+from torch_cfd.backends.cpu.simd import Array, Complex, Function, Module, Value
+from torch_cfd.backends.cpu.spec import KernelSpec
 
 
 def build(spec: KernelSpec) -> Module:
-    """A module whose `main` takes the address of the `ARGUMENTS`."""
-    module, layout = Module(spec.layout.itemsize), spec.layout
-    transforms = products.line_transforms(module, layout, 0) if len(layout.max_modes) > 1 else None
-    slab = products.slab_function(module, layout, spec.wiring)
-    rows = [_row_function(module, spec, row, transforms) for row in range(spec.stages + 1)]
-
-    def column_phase(row: int) -> Function:
-        with Function(module, f"columns{row}", 3) as code:
-            place = _Place(code, spec, code.parameters[2])
-            following = place.step + 1
-            for _, column in place.share(layout.columns):
-                if row == 0:
-                    _copy_column(place, column, "initial", place.sample, place.array("slots", 0, 0))
-                code.call(rows[row], place.context, column, place.step)
-                if row == spec.stages:
-                    with code.when(following % place["every"] < 1):
-                        frame = (place.sample * place["steps"] + place.step) // place["every"]
-                        _copy_column(place, column, "frames", frame, place.array("slots", following, 0))
-                    with code.when(following < place["steps"]):
-                        code.call(rows[0], place.context, column, following)
-        return code
-
-    start, *finishes = map(column_phase, range(spec.stages + 1))
-    with Function(module, "slabs", 3) as slabs:
-        place = _Place(slabs, spec, slabs.parameters[2])
-        for part, index in place.share(products.slab_count(layout)):
-            scratch = slabs.vectors(place["scratch"]) + (place.worker + part) * products.scratch_vectors(
-                layout, spec.wiring
-            )
-            slabs.call(slab, place.mixed(0).address(), scratch.address(), index)
-
-    with Function(module, "workers", 3) as code:
-        first, last, address = code.parameters
-        argument, context = _reader(code, address), code.local_integers(4)
-        context[0] = address
-
-        def run(phase: Function) -> None:
-            code.call(argument("parallel_for"), 0, argument("parts"), 1, code.address_of(phase.raw), context.address())
-
-        for worker in code.loop(first, last):
-            for sample in code.loop(argument("first_sample") + worker, argument("samples"), argument("workers")):
-                context[1], context[2], context[3] = worker, sample, 0
-                run(start)
-                for step in code.loop(0, argument("steps")):
-                    context[3] = step
-                    for finish in finishes:
-                        run(slabs)
-                        run(finish)
-
+    """The kernel for `spec`: a module whose `main` takes the address of the `ARGUMENTS`."""
+    module = Module(spec.layout.itemsize)
+    has_lead_axis = len(spec.layout.max_modes) > 1
+    transforms = products.line_transforms(module, spec.layout, 0) if has_lead_axis else None
+    rows = [row_function(module, spec, row, transforms) for row in range(spec.stages + 1)]
+    column_phases = [_column_phase(module, spec, rows, row) for row in range(spec.stages + 1)]
+    slab_phase = _slab_phase(module, spec) if spec.channels else None
+    workers = _workers(module, column_phases, slab_phase)
     with Function(module, "main", 1) as main:
-        argument = _reader(main, main.parameters[0])
-        main.call(argument("parallel_for"), 0, argument("workers"), 1, main.address_of(code.raw), main.parameters[0])
+        (address,) = main.parameters
+        _in_parallel(main, address, "workers", workers, address)
     return module
 
 
-def _reader(code: Function, address: Value) -> Callable[[str], Value]:
-    return lambda name: code.integers(address)[ARGUMENTS.index(name)]
+def _in_parallel(code: Function, arguments: Value, count: str, task: Function, address: Value) -> None:
+    """Have torch's threads call `task` with `address`, for as many items as the argument `count` says."""
+    grain_size = 1
+    parallel_for = argument(code, arguments, "parallel_for")
+    code.call(parallel_for, 0, argument(code, arguments, count), grain_size, code.address_of(task.raw), address)
 
 
-def _row_function(module: Module, spec: KernelSpec, row: int, transforms: tuple[Function, Function] | None) -> Function:
-    """(context, column, step): the column phase around one row of the stepper's table."""
-    layout, wiring, size = spec.layout, spec.wiring, spec.layout.vectors
-    closes, opens = row > 0, row < spec.stages
-    with Function(module, f"row{row}", 3) as code:
-        context, column, step = code.parameters
-        place = _Place(code, spec, context)
-        lines = [place.mixed(column) + channel * layout.line(0) for channel in range(products.channels(wiring))]
-        slots = [place.array("slots", step, slot) for slot in range(row + 1)]
-        weights = {index: place.array("weights", 0, index) for index, _ in summands(spec.pattern[row]) if index != ONE}
-        symbols, forcing = code.vectors(place["symbols"]), place.array("forcing", step, row - 1)
-        record, base = place.array("record", step, row), place.array("base", step, row)
-        result, recording = place.array("slots", step + 1, 0), place["record"] > 0
-        keeps_last = place["slots_step"] > 0
-        scale = products.product_scale(layout)
+def _workers(module: Module, column_phases: list[Function], slab_phase: Function | None) -> Function:
+    """Each worker takes its samples through all steps, phase after phase."""
+    with Function(module, "workers", 3) as code:
+        first, last, arguments = code.parameters
+        context = code.local_integers(len(CONTEXT))
 
-        def linked(links: Iterable[Link], target: int, sources: list[Complex], at: Value) -> list[Complex]:
-            return [sources[k.source] * k.unit * symbols[at + k.symbol * size] for k in links if k.target == target]
+        def announce(**values: Value | int) -> None:
+            for name, value in values.items():
+                context[CONTEXT.index(name)] = value
 
-        def weighted(value: Complex, weight: int, field: int, at: Value) -> Complex:
-            if weight == ONE:
-                return value
-            index = at + field % spec.weight_fields * size
-            return value * (weights[weight].read(index) if spec.complex_weights else weights[weight][index])
+        def read(name: str) -> Value:
+            return argument(code, arguments, name)
 
-        if closes and transforms:
-            for line in lines[: wiring.products]:
-                code.call(transforms[1], line.address())
-        for mode in code.loop(0, layout.modes[0]):
-            at, padded = column * layout.modes[0] + mode, products.position(layout, 0, mode)
-            spectra = [line.read(padded) for line in lines[: wiring.products]] if closes else []
-            state = []
-            for field in range(wiring.fields):
-                index = at + field * size
-                terms = [slot.read(index) for slot in slots[: max(row, 1)]]
-                if closes:
-                    term = code.sum(linked(wiring.scatter, field, spectra, at)) * scale
-                    terms.append(term + forcing.read(index) if field < spec.forced_fields else term)
-                    with nullcontext() if opens else code.when(keeps_last):
-                        slots[row].write(index, terms[row])
-                state.append(code.sum([weighted(terms[j], w, field, at) for w, j in summands(spec.pattern[row])]))
-            if not opens:
-                for field, value in enumerate(state):
-                    result.write(at + field * size, value)
-                continue
-            with code.when(recording):
-                for field, value in enumerate(state):
-                    record.write(at + field * size, value)
-            if spec.has_base:
-                state += [base.read(at + field * size) for field in range(wiring.fields)]
-            factors = [code.sum(linked(wiring.gather, factor, state, at)) for factor in range(wiring.factors)]
-            for line, factor in zip(lines, factors):
-                line.write(padded, factor)
-        if opens and transforms:
-            for line in lines[: wiring.factors]:
-                products.zero_gap(code, layout, 0, line)
-                code.call(transforms[0], line.address())
+        def run(phase: Function) -> None:
+            _in_parallel(code, arguments, "parts", phase, context.address())
+
+        for worker in code.loop(first, last):
+            for sample in code.loop(read("first_sample") + worker, read("samples"), read("workers")):
+                announce(arguments=arguments, worker=worker, sample=sample, step=0)
+                run(column_phases[0])
+                for step in code.loop(0, read("steps")):
+                    announce(step=step)
+                    for column_phase in column_phases[1:]:
+                        if slab_phase is not None:
+                            run(slab_phase)
+                        run(column_phase)
     return code
 
 
-def _copy_column(place: _Place, column: Value, name: str, entry: Value, packed: Array) -> None:
-    """Move one column from the caller's `initial`, or to its `frames`, which are in torch's complex layout."""
-    code, layout, fields = place.code, place.spec.layout, place.spec.wiring.fields
-    last, lanes, row_size = layout.modes[-1], layout.lanes, math.prod(layout.modes[1:])
-    start = column % layout.blocks * lanes
-    width = (start + lanes < last).choose(lanes, -start + last)
-    outside = code.vectors(place[name]).scalars() + 2 * (column // layout.blocks * last + start)
+def _slab_phase(module: Module, spec: KernelSpec) -> Function:
+    slab = products.slab_function(module, spec)
+    with Function(module, "slabs", 3) as code:
+        place = Place(code, spec, code.parameters[2])
+        for part, index in place.share(spec.layout.slabs):
+            code.call(slab, place.mixed(0).address(), place.scratch(part).address(), index)
+    return code
+
+
+def _column_phase(module: Module, spec: KernelSpec, rows: list[Function], row: int) -> Function:
+    """One row of the table. The first also loads the state; the last stores a frame and opens the next step."""
+    with Function(module, f"columns{row}", 3) as code:
+        place = Place(code, spec, code.parameters[2])
+        following = place.step + 1
+        for _, column in place.share(spec.layout.columns):
+            if row == 0:
+                _load_initial(place, column)
+            code.call(rows[row], place.context, column, place.step)
+            if row == spec.stages:
+                with code.when(following % place["every"] < 1):
+                    _store_frame(place, column)
+                with code.when(following < place["steps"]):
+                    code.call(rows[0], place.context, column, following)
+    return code
+
+
+def _load_initial(place: Place, column: Value) -> None:
+    lanes = place.spec.layout.lanes
+    for outside, item, width in _items(place, column, "initial", place.sample, place.array("slots", 0, 0)):
+        item.write(0, None)
+        for lane in place.code.loop(0, width):
+            value = outside.read(lane)
+            inside = item.scalars() + lane
+            inside[0] = value.re
+            inside[lanes] = value.im
+
+
+def _store_frame(place: Place, column: Value) -> None:
+    lanes = place.spec.layout.lanes
+    frame = (place.sample * place["steps"] + place.step) // place["every"]
+    for outside, item, width in _items(place, column, "frames", frame, place.array("slots", place.step + 1, 0)):
+        for lane in place.code.loop(0, width):
+            inside = item.scalars() + lane
+            outside.write(lane, Complex(inside[0], inside[lanes]))
+
+
+def _items(place: Place, column: Value, name: str, entry: Value, packed: Array) -> Iterator[tuple[Array, Array, Value]]:
+    """Loop over a column's items in a `packed` state and in state number `entry` of the caller's array `name`.
+
+    Yields:
+        The item's modes in torch's complex layout, the packed item, and how many of its lanes are in use.
+    """
+    code = place.code
+    layout = place.spec.layout
+    fields = place.spec.wiring.fields
+    last = layout.modes[-1]
+    row_size = math.prod(layout.modes[1:])
+    start = column % layout.blocks * layout.lanes
+    width = (start + layout.lanes < last).choose(layout.lanes, -start + last)
+    first_row = code.vectors(place[name]).scalars() + 2 * (column // layout.blocks * last + start)
     for field in code.loop(0, fields):
         for mode in code.loop(0, layout.modes[0]):
-            row = outside + 2 * row_size * ((entry * fields + field) * layout.modes[0] + mode)
+            outside = first_row + 2 * row_size * ((entry * fields + field) * layout.modes[0] + mode)
             item = packed + 2 * ((field * layout.columns + column) * layout.modes[0] + mode)
-            if name == "initial":
-                item.write(0, None)
-            for lane in code.loop(0, width):
-                inside = item.scalars() + lane
-                if name == "initial":
-                    inside[0], inside[lanes] = row[2 * lane], row[2 * lane + 1]
-                else:
-                    row.write(lane, Complex(inside[0], inside[lanes]))
+            yield outside, item, width

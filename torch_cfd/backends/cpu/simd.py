@@ -13,8 +13,10 @@ from typing import Any
 
 from llvmlite import ir
 
-VECTOR_BYTES = 32
-INTEGER, ADDRESS = ir.IntType(64), ir.PointerType()
+from torch_cfd.backends.cpu.layout import VECTOR_BYTES
+
+INTEGER = ir.IntType(64)
+ADDRESS = ir.PointerType()
 
 
 @dataclass(frozen=True)
@@ -204,8 +206,13 @@ class Function:
         builder.cbranch((following < stop).raw, body, done)
         builder.position_at_end(done)
 
+    def constant(self, number: float) -> Value:
+        """A vector with `number` in every lane."""
+        return Value(self.builder, _raw(number, self.module.vector))
+
     def sum(self, terms: Sequence[Complex]) -> Complex:
-        zero = Value(self.builder, _raw(0.0, self.module.vector))
+        """The sum of `terms`, from left to right, or zero."""
+        zero = self.constant(0.0)
         return sum(terms[1:], terms[0]) if terms else Complex(zero, zero)
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:

@@ -1,0 +1,86 @@
+"""The error of a run of steps, measured by step doubling, for each field on its own scale."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.stability import group_norms
+
+LEAST_CHANGE = 1e-4
+"""The share of its size that a field counts as having changed in each step, so that a steady one can pass."""
+NOISE_MARGIN = 2.4
+"""Differences up to this multiple of the expected rounding error say nothing about the step."""
+FAR_FROM_ROUND_OFF = 1e5
+"""A tolerance of this many ε lies beyond the rounding error of any grid that fits in memory."""
+CLOSURE_NOISE = 1 / 8
+"""The share of its own ε that a less precise forcing or closure leaves in the estimate, however short the step."""
+
+
+class StepError:
+    """Errors as multiples of what is allowed: `tolerance` times the distance that each field travels.
+
+    Args:
+        integrator: Takes the steps.
+        tolerance: As in `solve`.
+    """
+
+    def __init__(self, integrator: Integrator, tolerance: float) -> None:
+        self.integrator = integrator
+        self.tolerance = tolerance
+        self._groups = integrator.equation.field_groups
+
+    @torch.no_grad()
+    def ahead(self, state: Tensor, dt: float, samples: list[int]) -> np.ndarray:
+        """The error of two trial steps of `dt` from each row of `state`, where nothing depends on time."""
+        state = state.detach()
+        return self.of(state, self.integrator.advance(state, 0.0, dt, 2, samples=samples), 0.0, dt, 2, samples)
+
+    @torch.no_grad()
+    def of(self, start: Tensor, frames: Tensor, time: float, dt: float, every: int, samples: list[int]) -> np.ndarray:
+        """The largest error in any frame and field, for each row.
+
+        Args:
+            start: (row, field, *modes), at `time`.
+            frames: (row, frame, field, *modes), which steps of `dt` gave.
+            time: When they began.
+            dt: Their step.
+            every: The steps between frames, 2 or more.
+            samples: Which of the batch's samples the rows are.
+        """
+        start = start.detach()
+        frames = frames.detach()
+        count = frames.shape[1]
+        fewer = (every + 1) // 2
+        coarse = self.integrator.advance(start, time, dt * every / fewer, fewer * count, fewer, samples)
+        difference = self._norms(coarse - frames)
+        steps = every * np.arange(1, count + 1)[:, None]
+        distance = self._norms(frames - start[:, None]) + LEAST_CHANGE * steps * self._norms(frames)
+        gain = (every / fewer) ** self.integrator.stepper.order - 1
+        tolerance = max(self.tolerance, CLOSURE_NOISE * self.integrator.sources.coarsest_eps)
+        limits = torch.finfo(frames.dtype)
+
+        def errors(round_off: np.ndarray) -> np.ndarray:
+            allowed = gain * tolerance * distance + NOISE_MARGIN * np.sqrt(steps) * round_off + limits.tiny
+            return (difference / allowed).max((1, 2))
+
+        with np.errstate(all="ignore"):
+            if tolerance <= FAR_FROM_ROUND_OFF * limits.eps:
+                return errors(self._round_off(start, time, dt, samples))
+            result = errors(limits.eps * self._norms(start[:, None]))
+            # A field that is zero but for the others' rounding errors would fail at any step.
+            sizes = self._norms(frames)
+            faint = (sizes.min(2) < math.sqrt(limits.eps) * sizes.max(2)).any(1) & (result > 1)
+            return np.where(faint, errors(self._round_off(start, time, dt, samples)), result) if faint.any() else result
+
+    def _round_off(self, state: Tensor, time: float, dt: float, samples: list[int]) -> np.ndarray:
+        """The rounding error of one step, which no smaller step can remove. It grows with the resolution."""
+        twin = state * (1 + torch.finfo(state.dtype).eps)
+        ends = self.integrator.advance(torch.cat([state, twin]), time, dt, 1, samples=samples * 2)
+        return self._norms(torch.sub(*ends.chunk(2)))
+
+    def _norms(self, frames: Tensor) -> np.ndarray:
+        """(row, frame, field, *modes) → (row, frame, group)."""
+        return group_norms(frames.flatten(0, 1), self._groups).reshape(*frames.shape[:2], -1)
