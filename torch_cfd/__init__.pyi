@@ -1,5 +1,6 @@
 from . import diagnostics as diagnostics
 from . import initial as initial
+from . import plots as plots
 from .equations.base import Equation as Equation
 from .equations.linear import Coupled as Coupled
 from .equations.navier_stokes import NavierStokes2D as NavierStokes2D

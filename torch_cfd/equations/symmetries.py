@@ -79,7 +79,12 @@ def generated_group(identity: Symmetry, generators: Iterable[Symmetry]) -> list[
             product = generator.after(member)
             if product not in group:
                 group.append(product)
-    return group
+    return sorted(group, key=_place_in_group)
+
+
+def _place_in_group(symmetry: Symmetry) -> tuple[list[bool], list[int]]:
+    """By which axes are reversed, and then by their new order. Seeded augmentation picks members by this place."""
+    return [sign < 0 for _, sign in sorted(symmetry.axes)], [source for source, _ in symmetry.axes]
 
 
 def _composed(second: SignedPermutation, first: SignedPermutation) -> SignedPermutation:
