@@ -68,7 +68,6 @@ class Dataset:
         except (KeyError, ValueError, TypeError, AttributeError, IndexError, OSError) as error:
             self.file.close()
             raise InputError(f"{path} is not a valid dataset ({error}). {IMPORT_HINT}") from None
-        self.content = Content(self)
 
     def __enter__(self) -> Self:
         return self
@@ -168,6 +167,11 @@ class Dataset:
         step = max(1, BLOCK_POINTS // (self.channels * math.prod(self.shape)))
         for first in range(0, len(self.times), step):
             yield self.values(sample, first, first + step)
+
+    @cached_property
+    def content(self) -> Content:
+        """Hashes of the frames, and the overlaps between samples that they reveal."""
+        return Content(self)
 
     @cached_property
     def trajectories(self) -> np.ndarray:
