@@ -205,6 +205,7 @@ class Trap:
         ("d.xlsx", lambda path: Path(path).write_text("1,2"), "not an array file"),
         ("ragged.csv", lambda path: Path(path).write_text("1,5,2\n1,2\n"), "line 2 of ragged.csv has 2 values"),
         ("typo.csv", lambda path: Path(path).write_text("1,5,2\n1,2o,3\n"), "line 2 of typo.csv holds '2o'"),
+        ("error.csv", lambda path: Path(path).write_text("#DIV/0!,5,2\n1,2,7\n"), "holds '#DIV/0!'"),
         ("spectrum.npy", lambda path: np.save(path, np.fft.fft2(sampled("w"))), "is complex"),
         ("psi.npz", lambda path: np.savez(path, psi=sampled("w")), "neither a vorticity nor a whole velocity"),
         ("two.npz", lambda path: np.savez(path, a=sampled("w"), b=sampled("w")), "--variable"),

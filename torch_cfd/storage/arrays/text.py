@@ -13,6 +13,8 @@ from torch_cfd.storage.arrays.names import coordinate_letter
 
 DELIMITERS = ("\t", ";", "|", ",")
 """By precedence: beside any of the others, a comma is a decimal mark."""
+COMMENT = re.compile(r"\s*(%|#(?!N/A|[A-Z/0]+[!?]))")
+"""A line that starts with a spreadsheet's error, such as #DIV/0!, is no comment."""
 GAPS = ("", "na", "n/a", "#n/a", "null")
 
 
@@ -51,7 +53,7 @@ def _rows(text: str) -> list[_Row]:
     lines = {
         number: line
         for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(" \t,;|") and not re.match(r"\s*(#(?!N/A)|%)", line)
+        if line.strip(" \t,;|") and not COMMENT.match(line)
     }
     last = next(reversed(lines.values()), "")
     delimiter = next((mark for mark in DELIMITERS if mark in last.strip()), " ")
