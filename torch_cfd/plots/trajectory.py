@@ -1,4 +1,4 @@
-"""Figures of a trajectory."""
+"""Figures of a trajectory of any equation."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,156 +6,197 @@ from typing import Any
 
 import numpy as np
 from matplotlib.animation import FuncAnimation, PillowWriter
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from torch import Tensor
 
-from torch_cfd import diagnostics, operators
+from torch_cfd import diagnostics
 from torch_cfd._support.files import replacing, require_writable
 from torch_cfd.equations.base import Equation
-from torch_cfd.errors import InputError
+from torch_cfd.plots.drawing import draw_field, draw_shells, draw_spectrum, fit_colours, new_figure, picture, save
+from torch_cfd.plots.frames import Frames, Subject, Times, Values, opened, stored
+from torch_cfd.runs.statistics import reported
 from torch_cfd.storage import Dataset
 
-MOST_ANIMATED_FRAMES, MOST_SERIES_FRAMES = 120, 1000
+STILL_FRAMES = 4
+MOST_ANIMATED_FRAMES = 120
+MOST_SERIES_FRAMES = 1000
+MOST_PANELS = 12
+"""Of fields or quantities in one figure. More could not be read."""
+FRAMES_PER_SECOND = 15
+ANIMATION_DOTS_PER_INCH = 100
 
 
-def new_figure(rows: int, columns: int, width: float = 3.2, height: float = 2.7) -> tuple[Figure, Any]:
-    """A figure that needs no display, and its axes as a 2-D array."""
-    figure = Figure((width * columns, height * rows), dpi=150, layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+def fields(subject: Subject, frames: Values = None, times: Times = None, *, sample: int = 0) -> Figure:
+    """Each field at four times, or in 1-D over space and time.
+
+    Args:
+        subject: An equation, or a dataset or its path.
+        frames: With an equation, what `solve` returned: ([...,] [time,] *field_shape), as a tensor or an array.
+        times: Their times, (time,). By default the frames are numbered.
+        sample: Which trajectory of a dataset, or of the flattened batch.
+    """
+    with opened(subject, frames, times, sample) as trajectory:
+        return _fields(trajectory)
 
 
-def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as temporary:
-        figure.savefig(temporary, bbox_inches="tight")
+def spectra(subject: Subject, frames: Values = None, times: Times = None, *, sample: int = 0) -> Figure:
+    """The shell spectra of the equation's quantities, or else of its fields, at four times. See `fields`."""
+    with opened(subject, frames, times, sample) as trajectory:
+        return _spectra(trajectory)
 
 
-def draw_field(
-    axes: Axes, values: np.ndarray, length: Sequence[float], title: str, limit: float | None = None
-) -> AxesImage:
-    """A 2-D field (x, y), on a colour scale that is symmetric about zero."""
-    limit = limit or float(np.abs(values).max()) or 1.0
-    image = axes.imshow(
-        values.T, origin="lower", extent=(0, length[0], 0, length[1]), cmap="RdBu_r", vmin=-limit, vmax=limit
-    )
-    axes.set(title=title, xlabel="$x$", ylabel="$y$")
-    return image
+def series(subject: Subject, frames: Values = None, times: Times = None, *, sample: int = 0) -> Figure:
+    """The equation's quantities over time, and the dissipation of its energy. The arguments are those of `fields`."""
+    with opened(subject, frames, times, sample) as trajectory:
+        return _series(trajectory)
 
 
-def draw_spectrum(axes: Axes, equation: Equation, field: Tensor, quantity: str, **style: Any) -> None:
-    """A shell spectrum, averaged over any leading dimensions, up to the last whole shell."""
-    wavenumbers, values = diagnostics.spectrum(equation, field.double(), quantity)
-    shown = (wavenumbers > 0) & (wavenumbers <= min(equation.grid.max_wavenumbers))
-    axes.loglog(wavenumbers[shown], values.reshape(-1, len(wavenumbers)).mean(0)[shown].clamp(min=1e-35), **style)
-    axes.set(xlabel="$|k|$", ylabel=f"{quantity} per shell")
-
-
-def picture(equation: Equation, field: Tensor) -> dict[str, np.ndarray]:
-    """What to show of one frame, by label: the vorticity and any scalars, on the plane z = Lz/8 in 3-D."""
-    grid = equation.grid
-    flow, scalars = field.reshape(-1, *grid.shape).tensor_split([equation.flow_fields])
-    curl = flow if equation.flow_fields == 1 else operators.vorticity(grid, flow).reshape(-1, *grid.shape)
-    shown = {("$u$", r"$\omega$", r"$\omega_z$")[grid.ndim - 1]: curl[-1]} | {
-        rf"$\theta_{i + 1}$": s for i, s in enumerate(scalars)
-    }
-    return {
-        label: (values[..., grid.shape[-1] // 8] if grid.ndim == 3 else values).numpy()
-        for label, values in shown.items()
-    }
+def animation(
+    subject: Subject,
+    frames: Values = None,
+    times: Times = None,
+    *,
+    path: Path | str,
+    sample: int = 0,
+    overwrite: bool = False,
+) -> Path:
+    """Write a GIF of the first field to `path`, which must be new unless told to `overwrite`. See `fields`."""
+    require_writable(Path(path), overwrite)
+    with opened(subject, frames, times, sample) as trajectory:
+        _animate(trajectory, Path(path))
+    return Path(path)
 
 
 def plot_dataset(
     path: Path, folder: Path, kinds: Sequence[str], sample: int = 0, suffix: str = "png", overwrite: bool = False
 ) -> Iterator[Path]:
-    """Draw each kind of figure into `folder`, and yield its path."""
-    targets = {kind: folder / f"{kind}.{'gif' if kind == 'animation' else suffix}" for kind in kinds}
+    """Draw figures of a dataset into files, and yield the path of each once it is written.
+
+    Args:
+        path: The dataset.
+        folder: Where the files go.
+        kinds: Any of fields, spectra, series and animation.
+        sample: Which trajectory.
+        suffix: The format of the still figures.
+        overwrite: Replace figures that exist.
+    """
+    stills = {"fields": _fields, "spectra": _spectra, "series": _series}
+    targets = {kind: folder / f"{kind}.{suffix if kind in stills else 'gif'}" for kind in kinds}
     for target in targets.values():
-        require_writable(target, overwrite)
+        require_writable(target, overwrite, path)
     with Dataset(path, allow_unfinished=True) as data:
-        if not 0 <= sample < data.samples or not data.frames_written[sample]:
-            raise InputError(f"{path} has no frames of sample {sample}")
-        trajectory = _Trajectory(data, sample)
+        trajectory = stored(data, sample)
         for kind, target in targets.items():
             if kind == "animation":
-                trajectory.animate(target)
+                _animate(trajectory, target)
             else:
-                save(getattr(trajectory, kind)(), target)
+                save(stills[kind](trajectory), target)
             yield target
 
 
-class _Trajectory:
-    def __init__(self, data: Dataset, sample: int) -> None:
-        self.data, self.sample, self.equation = data, sample, data.equation(sample)
+def _pictures(trajectory: Frames, most: int, panels: int = MOST_PANELS) -> tuple[list[float], dict[str, list[Any]]]:
+    """Some times, and under each label the pictures at those times."""
+    times = []
+    pictures: dict[str, list[Any]] = {}
+    for time, frame in trajectory.spread(most):
+        times.append(time)
+        for label, values in list(picture(trajectory.flow, frame).items())[:panels]:
+            pictures.setdefault(label, []).append(values.copy())  # a view would keep a whole 3-D frame alive
+    return times, pictures
 
-    def frames(self, most: int) -> Iterator[tuple[float, Tensor]]:
-        """Up to `most` frames, evenly spread, with their times."""
-        count = int(self.data.frames_written[self.sample])
-        for index in np.linspace(0, count - 1, min(most, count)).round().astype(int):
-            yield float(self.data.times[index]), self.data.read(self.sample, index, index + 1)[0]
 
-    def fields(self) -> Figure:
-        if self.equation.grid.ndim == 1:
-            figure, axes = new_figure(1, 1, width=7)
-            times, frames = zip(*self.frames(MOST_SERIES_FRAMES))
-            image = draw_field(axes[0, 0], np.stack(frames), (1, self.data.length[0]), "")
-            image.set_extent((times[0], max(times[-1], times[0] + 1e-9), 0, self.data.length[0]))
-            axes[0, 0].set(xlabel="$t$", ylabel="$x$", aspect="auto")
-            figure.colorbar(image, label="$u$")
-            return figure
-        pictures = {time: picture(self.equation, frame) for time, frame in self.frames(4)}
-        labels = list(next(iter(pictures.values())))
-        figure, axes = new_figure(len(labels), len(pictures), width=2.8)
-        for row, label in zip(axes, labels):
-            limit = max(float(np.abs(shown[label]).max()) for shown in pictures.values())
-            for panel, (time, shown) in zip(row, pictures.items()):
-                image = draw_field(panel, shown[label], self.data.length, f"$t = {time:.4g}$", limit)
-                panel.label_outer()
-            figure.colorbar(image, ax=row, label=label, shrink=0.85)
-        return figure
+def _fields(trajectory: Frames) -> Figure:
+    grid = trajectory.flow.grid
+    if grid.ndim == 1:
+        return _space_and_time(trajectory)
+    times, pictures = _pictures(trajectory, STILL_FRAMES)
+    figure, axes = new_figure(len(pictures), len(times), width=2.8)
+    for row, (label, frames) in zip(axes, pictures.items()):
+        for panel, time, values in zip(row, times, frames):
+            image = draw_field(panel, values, grid.length, trajectory.title(time))
+            fit_colours(image, frames)
+            panel.label_outer()
+        figure.colorbar(image, ax=row, label=label, shrink=0.85)
+    return figure
 
-    def spectra(self) -> Figure:
-        figure, axes = new_figure(1, 2, width=3.6)
-        for time, frame in self.frames(4):
-            for panel, quantity in zip(axes[0], diagnostics.QUANTITIES):
-                draw_spectrum(panel, self.equation, frame, quantity, label=f"$t = {time:.4g}$")
-        axes[0, 0].legend(frameon=False)
-        return figure
 
-    def series(self) -> Figure:
-        measures = (diagnostics.energy, diagnostics.enstrophy, diagnostics.dissipation)
-        table = np.array(
-            [
-                [time, *(measure(self.equation, frame).item() for measure in measures)]
-                for time, frame in self.frames(MOST_SERIES_FRAMES)
-            ]
-        )
-        figure, axes = new_figure(1, len(measures))
-        for panel, measure, values in zip(axes[0], measures, table.T[1:]):
-            panel.plot(table[:, 0], values)
-            panel.set(xlabel="$t$", ylabel=measure.__name__)
-        return figure
+def _space_and_time(trajectory: Frames) -> Figure:
+    (points,) = trajectory.flow.grid.coordinates()
+    times, pictures = _pictures(trajectory, MOST_SERIES_FRAMES)
+    figure, axes = new_figure(len(pictures), 1, width=7)
+    for (panel,), (label, frames) in zip(axes, pictures.items()):
+        if len(times) == 1:
+            panel.plot(points, frames[0])
+            panel.set(xlabel="$x$", ylabel=label)
+            continue
+        mesh = panel.pcolormesh(times, points, np.stack(frames).T, cmap="RdBu_r", rasterized=True)
+        fit_colours(mesh, frames)
+        panel.set(xlabel=trajectory.time_label, ylabel="$x$")
+        figure.colorbar(mesh, label=label)
+    return figure
 
-    def animate(self, path: Path) -> None:
-        pictures = [
-            (time, *next(iter(picture(self.equation, frame).items())))
-            for time, frame in self.frames(MOST_ANIMATED_FRAMES)
-        ]
-        _, label, first = pictures[0]
-        limit = max(float(np.abs(values).max()) for *_, values in pictures) or 1.0
-        figure, ((axes,),) = new_figure(1, 1, width=4.4, height=3.6)
-        if first.ndim == 1:
-            (line,) = axes.plot(self.equation.grid.coordinates()[0], first)
-            axes.set(xlabel="$x$", ylabel=label, ylim=(-limit, limit), title="$t$")
+
+def _spectra(trajectory: Frames) -> Figure:
+    flow = trajectory.flow
+    names = (flow.spectral_quantities or flow.channel_names)[:MOST_PANELS]
+    figure, (panels,) = new_figure(1, len(names), width=3.6)
+    for time, frame in trajectory.spread(STILL_FRAMES):
+        label = trajectory.title(time)
+        if flow.spectral_quantities:
+            for panel, name in zip(panels, names):
+                draw_spectrum(panel, flow, frame, name, label=label)
         else:
-            figure.colorbar(image := draw_field(axes, first, self.data.length, "$t$", limit), label=label)
-        figure.draw_without_rendering()
-        figure.set_layout_engine("none")
+            wavenumbers, powers = diagnostics.field_spectra(flow, frame.double())
+            for panel, name, power in zip(panels, names, powers):
+                draw_shells(panel, flow.grid, wavenumbers, power, f"power of {name}", label=label)
+    panels[0].legend(frameon=False)
+    return figure
 
-        def show(index: int) -> list[Any]:
-            time, _, values = pictures[index]
-            line.set_ydata(values) if first.ndim == 1 else image.set_data(values.T)
-            return [axes.set_title(f"t = {time:.4g}")]
 
-        with replacing(path) as temporary:
-            FuncAnimation(figure, show, len(pictures)).save(temporary, PillowWriter(fps=15), dpi=100)
+def _series(trajectory: Frames) -> Figure:
+    times = []
+    rows = []
+    for time, frame in trajectory.spread(MOST_SERIES_FRAMES):
+        times.append(time)
+        rows.append(_measures(trajectory.flow, frame))
+    names = list(rows[0])[:MOST_PANELS]
+    figure, (panels,) = new_figure(1, len(names))
+    for panel, name in zip(panels, names):
+        panel.plot(times, [row[name] for row in rows], marker="o" if len(times) == 1 else "")
+        panel.set(xlabel=trajectory.time_label, ylabel=name)
+    return figure
+
+
+def _measures(flow: Equation, frame: Tensor) -> dict[str, float]:
+    measures = reported(flow, frame)
+    if "energy" in flow.spectral_quantities:
+        measures["dissipation"] = diagnostics.dissipation(flow, frame).item()
+    return measures
+
+
+def _animate(trajectory: Frames, path: Path) -> None:
+    grid = trajectory.flow.grid
+    times, pictures = _pictures(trajectory, MOST_ANIMATED_FRAMES, panels=1)
+    ((label, frames),) = pictures.items()
+    figure, ((panel,),) = new_figure(1, 1, width=4.4, height=3.6)
+    if grid.ndim == 1:
+        (line,) = panel.plot(grid.coordinates()[0], frames[0])
+        panel.update_datalim([(0, np.min(frames)), (0, np.max(frames))])
+        panel.autoscale_view()
+        panel.set(xlabel="$x$", ylabel=label, title="$t$")
+        redraw = line.set_ydata
+    else:
+        image = draw_field(panel, frames[0], grid.length, "$t$")
+        fit_colours(image, frames)
+        figure.colorbar(image, label=label)
+        redraw = image.set_data
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # laying out each frame anew is slow, and makes the picture jitter
+
+    def show(index: int) -> list[Any]:
+        redraw(frames[index].T)
+        return [panel.set_title(trajectory.title(times[index]).replace("$", ""))]  # plain text draws faster
+
+    with replacing(path) as temporary:
+        movie = FuncAnimation(figure, show, len(times))
+        movie.save(temporary, PillowWriter(FRAMES_PER_SECOND), dpi=ANIMATION_DOTS_PER_INCH)

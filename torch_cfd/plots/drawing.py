@@ -1,0 +1,127 @@
+"""The pieces that every figure is made of."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from torch import Tensor
+
+from torch_cfd import diagnostics, operators
+from torch_cfd._support.files import replacing
+from torch_cfd.equations.base import Equation
+from torch_cfd.grid import Grid
+
+DOTS_PER_INCH = 150
+SMALLEST_SHOWN = 1e-35
+"""An empty shell is drawn at this height, since a logarithmic axis has no 0."""
+OVERSHOOT = 0.02
+"""A field such as a concentration may ripple past zero by this share of its size, and still count as one-sided."""
+PLANE_HEIGHT = 1 / 8
+"""Of the box, for the plane that shows a 3-D field. Symmetric flows vanish on the planes at 0, 1/4 and 1/2."""
+
+
+def new_figure(rows: int, columns: int, width: float = 3.2, height: float = 2.7) -> tuple[Figure, Any]:
+    """A figure, and its axes as an array (`rows`, `columns`). Each panel is `width` by `height` inches."""
+    figure = Figure((width * columns, height * rows), dpi=DOTS_PER_INCH, layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def save(figure: Figure, path: Path | str) -> None:
+    """Write `figure` to `path`, in the format of its suffix. The file appears only once it is whole."""
+    with replacing(Path(path)) as temporary:
+        figure.savefig(temporary, bbox_inches="tight")
+
+
+def draw_field(
+    axes: Axes, values: np.ndarray, length: Sequence[float], title: str, limit: float | None = None
+) -> AxesImage:
+    """Draw a 2-D field on a colour scale that is symmetric about zero.
+
+    Args:
+        axes: The panel.
+        values: The field, (x, y).
+        length: The box's two sides.
+        title: The panel's.
+        limit: The top of the scale. By default it is the largest magnitude.
+    """
+    limit = limit or float(np.abs(values).max()) or 1.0
+    extent = (0, length[0], 0, length[1])
+    image = axes.imshow(values.T, origin="lower", extent=extent, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    axes.set(title=title, xlabel="$x$", ylabel="$y$")
+    return image
+
+
+def draw_spectrum(axes: Axes, equation: Equation, field: Tensor, quantity: str, **style: Any) -> None:
+    """Draw a shell spectrum, averaged over any leading dimensions.
+
+    Args:
+        axes: The panel.
+        equation: It defines the quantity.
+        field: (..., *equation.field_shape).
+        quantity: One of the equation's `spectral_quantities`.
+        **style: For matplotlib's `loglog`.
+    """
+    wavenumbers, values = diagnostics.spectrum(equation, field.detach().cpu().double(), quantity)
+    draw_shells(axes, equation.grid, wavenumbers, values.reshape(-1, len(wavenumbers)).mean(0), quantity, **style)
+
+
+def draw_shells(axes: Axes, grid: Grid, wavenumbers: Tensor, values: Tensor, name: str, **style: Any) -> None:
+    """Draw the magnitude of a spectrum up to the last whole shell.
+
+    Args:
+        axes: The panel.
+        grid: The spectrum's.
+        wavenumbers: (shell,).
+        values: (shell,).
+        name: What the shells hold.
+        **style: For matplotlib's `loglog`.
+    """
+    shown = (wavenumbers > 0) & (wavenumbers <= min(grid.max_wavenumbers))
+    axes.loglog(wavenumbers[shown], values[shown].abs().clamp(min=SMALLEST_SHOWN), **style)
+    axes.set(xlabel="$|k|$", ylabel=f"{name} per shell")
+
+
+def picture(equation: Equation, field: Tensor) -> dict[str, np.ndarray]:
+    """What to show of one frame, by label: a velocity by its vorticity, and every other field as it is.
+
+    Args:
+        equation: It names the fields.
+        field: Shaped as `equation.field_shape`.
+
+    Returns:
+        Arrays (x,) or (x, y). A 3-D field is cut at z = Lz/8.
+    """
+    grid = equation.grid
+    channels = field.detach().cpu().reshape(-1, *grid.shape)
+    shown: dict[str, Tensor] = {}
+    for variable in equation.unknowns:
+        part = equation.channels[variable.name]
+        is_the_flow = variable == equation.momentum
+        if variable.kind == "velocity" and grid.ndim > 1:
+            symbol = r"$\omega$" if grid.ndim == 2 else r"$\omega_z$"
+            curl = operators.vorticity(grid, channels[part]).reshape(-1, *grid.shape)
+            shown[symbol if is_the_flow else f"curl of {variable.name}"] = curl[-1]
+        elif variable.name == "vorticity" and not variable.components:
+            shown[r"$\omega$"] = channels[part.start]
+        else:
+            shown.update(zip(equation.channel_names[part], channels[part]))
+    if grid.ndim == 3:
+        plane = int(PLANE_HEIGHT * grid.shape[2])
+        shown = {label: values[..., plane] for label, values in shown.items()}
+    return {label: values.numpy() for label, values in shown.items()}
+
+
+def fit_colours(image: Any, frames: Sequence[np.ndarray]) -> None:
+    """Give `image` one colour scale for all `frames`. It is symmetric about zero, unless they stay on one side."""
+    lowest = min(float(frame.min()) for frame in frames)
+    highest = max(float(frame.max()) for frame in frames)
+    limit = max(-lowest, highest)
+    is_one_sided = min(-lowest, highest) < OVERSHOOT * limit and lowest < highest
+    if is_one_sided:
+        image.set(cmap="viridis", clim=(lowest, highest))
+    elif limit:
+        image.set(clim=(-limit, limit))
