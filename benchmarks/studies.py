@@ -1,71 +1,103 @@
 """Accuracy studies: the presets' grids and steps, and the 3-D Taylor–Green vortex."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from benchmarks.harness import Bench, Row
 from benchmarks.solver import initial_fields
 from torch_cfd import diagnostics
+from torch_cfd.equations.base import Equation
 from torch_cfd.grid import Grid
 from torch_cfd.runs import flows
 from torch_cfd.runs.presets import PRESETS
+from torch_cfd.runs.settings import RunSettings
 from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.solver import solve, trajectory
 
+
+class Study(NamedTuple):
+    """How one preset's accuracy is measured.
+
+    Args:
+        horizon: The length of a forecast.
+        samples: How many trajectories.
+        grids: The sizes to try.
+        reference_grid: The size that gives the truth.
+    """
+
+    horizon: float
+    samples: int
+    grids: tuple[int, ...]
+    reference_grid: int
+
+
 STUDIES = {
-    "forced-turbulence": (8.0, 8, (32, 40, 48, 64), 128),
-    "decaying-turbulence": (0.55, 2, (96, 128, 160, 192, 256), 384),
-    "kolmogorov": (0.88, 1, (128, 160, 192, 256), 512),
+    "forced-turbulence": Study(8.0, 8, (32, 40, 48, 64), 128),
+    "decaying-turbulence": Study(0.55, 2, (96, 128, 160, 192, 256), 384),
+    "kolmogorov": Study(0.88, 1, (128, 160, 192, 256), 512),
 }
-"""For each preset: the forecast horizon, the samples, the grids to try, and the reference grid."""
+
+# The spin-up need only give a developed flow, so it is cheap and rough.
+SPIN_UP_GRID = 192
+SPIN_UP_TIME = 30
+SPIN_UP_TOLERANCE = 1e-3
+
+# The Taylor–Green vortex at Re = 1600 on 512³.
+REFERENCE_PEAK = 0.01286
+REFERENCE_PEAK_TIME = 8.97
 
 
 def convergence(bench: Bench) -> Iterator[Row]:
     """The worst error of the stored 64² field over one horizon, from a developed flow, against a finer float64 run."""
-    for name, (horizon, batch, sizes, finest) in STUDIES.items():
-        flow = PRESETS[name].flow
-        spun = flow.but(grid=min(sizes[-1], 192), dtype="float32")
-        start = solve(
-            flows.build_equation(spun, spun.computing_shape),
-            initial_fields(spun, batch, bench.device),
-            [min(flow.warmup, 30)],
-            tolerance=1e-3,
-        )[:, 0]
-        reference = flows.build_equation(flow, (finest, finest))
-        start = solve(reference, reference.grid.resample(start), [horizon / 2], tolerance=1e-3)[
-            :, 0
-        ]  # fills its small scales
-        stored = Grid(flow.stored_shape)
-        truth = stored.resample(solve(reference, start.double(), [horizon], tolerance=flow.tolerance / 100))
-        for size, tolerance in [
-            *((n, flow.tolerance) for n in sizes),
-            *((flow.min_grid, flow.tolerance * factor) for factor in (10, 0.1)),
-        ]:
-            equation = flows.build_equation(flow, (size, size))
-            result = solve(equation, equation.grid.resample(start), [horizon], tolerance=tolerance)
-            error = diagnostics.relative_error(stored.resample(result), truth).max().item()
+    for name, study in STUDIES.items():
+        settings = PRESETS[name].settings
+        stored = Grid(settings.stored_shape)
+        reference = flows.build_equation(settings, (study.reference_grid,) * 2)
+        start = _developed(settings, study, reference, bench.device)
+        truth = stored.resample(solve(reference, start.double(), [study.horizon], tolerance=settings.tolerance / 100))
+
+        cases = [(size, settings.tolerance) for size in study.grids]
+        cases += [(settings.min_grid, settings.tolerance * factor) for factor in (10, 0.1)]
+        for size, tolerance in cases:
+            flow = flows.build_equation(settings, (size, size))
+            result = solve(flow, flow.grid.resample(start), [study.horizon], tolerance=tolerance)
+            is_default = size == settings.min_grid and tolerance == settings.tolerance
             yield {
                 "case": name,
                 "grid": size,
                 "tolerance": tolerance,
-                "error": error,
-                "default": "yes" * ((size, tolerance) == (flow.min_grid, flow.tolerance)),
+                "error": diagnostics.relative_error(stored.resample(result), truth).max().item(),
+                "default": "yes" if is_default else "",
             }
 
 
 def taylor_green(bench: Bench) -> Iterator[Row]:
-    """The dissipation of the 3-D Taylor–Green vortex at Re = 1600 on 128³. At 512³ it peaks at 0.01286, at t = 8.97."""
-    flow = PRESETS["taylor-green-3d"].flow
-    equation, times = flows.build_equation(flow, flow.computing_shape), np.arange(121) / 10
-    state, curve = equation.to_state(initial_fields(flow, 1, bench.device)), []
-    for block in trajectory(Integrator(equation, state), state, times, None, tolerance=flow.tolerance):
-        curve += [diagnostics.dissipation(equation, equation.to_field(frame)).item() for frame in block.frames[0]]
-    peak = int(torch.tensor(curve).argmax())
-    row = {"case": "128³, 3/2 rule", "peak": curve[peak], "time": times[peak]}
-    yield row | {
-        "height off, %": 100 * (curve[peak] / 0.01286 - 1),
-        "time off, %": 100 * (times[peak] / 8.97 - 1),
+    """The dissipation of the 3-D Taylor–Green vortex at Re = 1600 on 128³, against the peak on 512³."""
+    settings = PRESETS["taylor-green-3d"].settings
+    flow = flows.build_equation(settings, settings.computing_shape)
+    times = np.arange(121) / 10
+    state = flow.to_state(initial_fields(settings, 1, bench.device))
+    curve = []
+    for block in trajectory(Integrator(flow, state), state, times, None, tolerance=settings.tolerance):
+        curve += [diagnostics.dissipation(flow, flow.to_field(frame)).item() for frame in block.frames[0]]
+    peak = int(np.argmax(curve))
+    yield {
+        "case": "128³, 3/2 rule",
+        "peak": curve[peak],
+        "time": times[peak],
+        "height off, %": 100 * (curve[peak] / REFERENCE_PEAK - 1),
+        "time off, %": 100 * (times[peak] / REFERENCE_PEAK_TIME - 1),
         "curves": list(zip(times.tolist(), curve)),
     }
+
+
+def _developed(settings: RunSettings, study: Study, reference: Equation, device: str) -> Tensor:
+    """Fields (sample, x, y) on the grid of `reference`, after half a horizon there has filled their small scales."""
+    rough = settings.but(grid=min(study.grids[-1], SPIN_UP_GRID), dtype="float32")
+    flow = flows.build_equation(rough, rough.computing_shape)
+    fields = initial_fields(rough, study.samples, device)
+    fields = solve(flow, fields, [min(settings.warmup, SPIN_UP_TIME)], tolerance=SPIN_UP_TOLERANCE)[:, 0]
+    return solve(reference, reference.grid.resample(fields), [study.horizon / 2], tolerance=SPIN_UP_TOLERANCE)[:, 0]
