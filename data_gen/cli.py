@@ -1,103 +1,77 @@
 """The `data-gen` command."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from data_gen.settings import Import
-from torch_cfd._support.command_line import DATA, RUNS, Parser, given, user_path
-from torch_cfd.runs.presets import PRESETS
-from torch_cfd.runs.settings import Flow, Physics
+from data_gen.formats.commands import add_commands
+from torch_cfd._support.command_line import DATA, Parser, given
+from torch_cfd._support.flags import flag_for, shown
+from torch_cfd.runs.presets import PRESETS, Preset, preset_named
+from torch_cfd.runs.settings import RunSettings
+
+GENERAL = "generate"
+NO_PRESET = Preset("Any equation, built in or your own, with no preset's settings.", RunSettings(), 16, {})
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these `arguments`, or with the process's, and return its exit status."""
     parser = Parser(
         "data-gen", description="Make, convert and check datasets. After a stop or a kill, the same command continues."
     )
     commands = parser.add_subparsers(required=True, metavar="PRESET or COMMAND")
     for name, preset in PRESETS.items():
-        generate = commands.add_parser(name, help=preset.summary, description=preset.summary)
-        generate.set_defaults(command=_generate, preset=name)
-        generate.add_argument(
-            "--samples", type=int, default=preset.samples, metavar="N", help="trajectories (default: %(default)s)"
-        )
-        generate.add_argument(
-            "--first-sample", type=int, default=0, metavar="N", help="the index of the first one (default: 0)"
-        )
-        published = ", ".join(f"{key} {value}" for key, value in preset.published.items()) or "the same as ours"
-        generate.add_argument("--published", action="store_true", help=f"use the original work's settings: {published}")
-        generate.add_output(DATA)
-        generate.add_argument("--extend", action="store_true", help="add samples to an existing output")
-        generate.add_device()
-        generate.add_settings("the flow", preset.flow)
+        child = commands.add_parser(name, help=preset.summary, description=preset.summary)
+        child.set_defaults(preset=name)
+        _add_generate(child, preset)
+    child = commands.add_parser(GENERAL, help=NO_PRESET.summary, description=NO_PRESET.summary)
+    child.add_argument("--preset", choices=PRESETS, help="a preset to start from after all, as a TOML file may say")
+    _add_generate(child, NO_PRESET)
+    add_commands(commands)
+    return parser.run(_with_command(sys.argv[1:] if arguments is None else arguments))
 
-    def add(name: str, command: Callable[[Namespace], int | None], text: str) -> Any:
-        child = commands.add_parser(name, help=text, description=text)
-        child.set_defaults(command=command)
-        if name != "import":
-            child.add_argument("data", nargs="?", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
-        return child
 
-    convert = add("import", _import, "Convert another program's file into a dataset.")
-    convert.add_argument("file", type=user_path, help="a .mat, .pt, .npy, .npz, .nc or .h5 file")
-    convert.add_output(DATA)
-    convert.add_settings("the file", Import())
-    convert.add_settings(
-        "the equation, where the file does not state it", Physics(), skip={"seed"}, show_defaults=False
+def _with_command(words: Sequence[str]) -> list[str]:
+    """A line that starts with an equation or a TOML file needs no command's name."""
+    first = words[0] if words else ""
+    if first.lower().endswith(".toml"):
+        return [GENERAL, "--config", *words]
+    return [GENERAL, *words] if first.startswith(("--equation", "--config")) else list(words)
+
+
+def _add_generate(parser: Parser, preset: Preset) -> None:
+    parser.set_defaults(command=_generate)
+    parser.add_argument("--samples", type=int, metavar="N", help=f"trajectories (default: {preset.samples})")
+    parser.add_argument(
+        "--first-sample", type=int, default=0, metavar="N", help="the index of the first one (default: 0)"
     )
-    add("info", _info, "Describe a dataset, finished or not.")
-    check = add("check", _check, "Test a dataset against its equation, and look for poor resolution and duplicates.")
-    check.add_argument(
-        "--samples", type=int, default=4, metavar="N", help="trajectories to test with the solver (default: 4)"
+    published = " ".join(f"{flag_for(name)} {shown(value)}" for name, value in preset.published.items())
+    parser.add_argument(
+        "--published", action="store_true", help=f"use the original work's settings: {published or 'the same as ours'}"
     )
-    add("export", _export, "Write a dataset in The Well's layout.").add_output(RUNS / "well" / "data.hdf5")
-    return parser.run(arguments)
+    parser.add_output(DATA)
+    parser.add_argument("--extend", action="store_true", help="add samples to an existing output")
+    parser.add_device()
+    parser.add_settings("the flow", preset.settings)
 
 
 def _generate(options: Namespace) -> None:
-    preset = PRESETS[options.preset]
-    flow = preset.flow.but(**(preset.published if options.published else {}) | given(options, Flow))
     from data_gen.generation import generate
     from torch_cfd._support import cluster
+    from torch_cfd._support.files import require_distinct
+    from torch_cfd.runs.flows import configured
 
-    device = cluster.start(options.device)
+    if options.config:
+        require_distinct(options.out, options.config)
+    preset = preset_named(options.preset) if options.preset else NO_PRESET
+    defaults = preset.settings.but(**preset.published) if options.published else preset.settings
     generate(
-        flow,
-        options.samples,
+        configured(defaults, given(options, RunSettings), inherit=preset is not NO_PRESET),
+        preset.samples if options.samples is None else options.samples,
         options.out,
-        options.first_sample,
-        device,
-        options.overwrite,
-        options.extend,
-        options.preset,
+        first_sample=options.first_sample,
+        device=cluster.start(options.device),
+        overwrite=options.overwrite,
+        extend=options.extend,
+        preset=options.preset or "",
     )
-
-
-def _import(options: Namespace) -> None:
-    from data_gen.formats.importing import import_file
-    from torch_cfd._support import cluster
-
-    cluster.start("cpu")
-    import_file(options.file, options.out, options.overwrite, **given(options, Import), **given(options, Physics))
-
-
-def _info(options: Namespace) -> None:
-    from data_gen.inspection import describe
-
-    print(describe(options.data))
-
-
-def _check(options: Namespace) -> int:
-    from data_gen.inspection import check
-
-    findings = check(options.data, options.samples)
-    for finding in findings:
-        print(f"{'ok  ' if finding.passed else 'FAIL'} {finding.topic}: {finding.text}")
-    return 0 if all(finding.passed for finding in findings) else 1
-
-
-def _export(options: Namespace) -> None:
-    from data_gen.formats.well import export_well
-
-    export_well(options.data, options.out, options.overwrite)
-    print(f"Wrote {options.out}.")

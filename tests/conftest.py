@@ -8,7 +8,6 @@ import fno
 import fno.cli
 import torch_cfd.cli
 from data_gen import generate
-from torch_cfd.runs.presets import PRESETS
 
 settings.register_profile("seeded", derandomize=True, max_examples=15, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,11 +43,8 @@ def run(capsys, tmp_path, monkeypatch):
 def dataset(tmp_path_factory):
     """Twenty short forced trajectories that satisfy their equation on the stored grid."""
     path = tmp_path_factory.mktemp("data") / "forced.h5"
-    flow = PRESETS["forced-turbulence"].flow.but(
-        resolution=32, grid=32, warmup=10, frames=12, dtype="float64", tolerance=1e-8
-    )
-    generate(flow, 20, path)
-    return path
+    settings = {"resolution": 32, "grid": 32, "warmup": 10, "frames": 12, "dtype": "float64", "tolerance": 1e-8}
+    return generate("forced-turbulence", 20, path, **settings)
 
 
 @pytest.fixture(scope="session")

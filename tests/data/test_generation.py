@@ -69,7 +69,7 @@ def test_point_samples_are_the_computed_fields_values(run, stored):
 
 def test_initial_fields_have_their_published_statistics():
     forced, decaying, kolmogorov = (
-        PRESETS[name].flow.but(grid=64) for name in ("forced-turbulence", "decaying-turbulence", "kolmogorov")
+        PRESETS[name].settings.but(grid=64) for name in ("forced-turbulence", "decaying-turbulence", "kolmogorov")
     )
     assert torch.stack(
         [flows.initial_field(forced, i) for i in range(400)]

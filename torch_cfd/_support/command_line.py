@@ -60,7 +60,9 @@ class Parser(argparse.ArgumentParser):
         if default:
             what += " (default: %(default)s)"
         self.add_argument("--out", type=user_path, default=default, help=what)
-        self.add_argument("--overwrite", action="store_true", help="do the work again, and replace an output made with other settings")
+        self.add_argument(
+            "--overwrite", action="store_true", help="do the work again, and replace an output made with other settings"
+        )
 
     def add_device(self) -> None:
         """Add `--device`."""
@@ -145,6 +147,7 @@ class Parser(argparse.ArgumentParser):
             return FAILED
         finally:
             signal.signal(signal.SIGTERM, previous)
+            plugins.loaded.clear()
 
     def _add_parameters(self, words: list[str]) -> None:
         """Take each unknown flag for a parameter of the equation, which later refuses those that it lacks."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
+from torch_cfd._support.plugins import is_reference
 from torch_cfd.errors import InputError
 
 
@@ -25,8 +26,13 @@ def user_path(text: str) -> Path:
 
 
 def name_or_path(text: str) -> str:
-    """The type of a flag that takes a name, or a file, which is told by its suffix."""
+    """The type of a flag that takes a name or a file. `names_a_file` tells which."""
     return text
+
+
+def names_a_file(text: str) -> bool:
+    """Whether `text` is a file's path, and not a name or a package.module:name. A file has a suffix."""
+    return bool(Path(text).suffix) and not is_reference(text)
 
 
 def setting_options(field: FieldInfo, default: Any) -> dict[str, Any]:
@@ -110,7 +116,7 @@ def words_for(action: argparse.Action, name: str, value: Any, path: Path) -> lis
 
 def located(action: argparse.Action, word: str, path: Path) -> str:
     """`word` as the value of a flag in the file `path`. If it names a file, it does so from that one's folder."""
-    is_path = action.type is user_path or (action.type is name_or_path and Path(word).suffix != "")
+    is_path = action.type is user_path or (action.type is name_or_path and names_a_file(word))
     return str(path.parent / user_path(word)) if is_path else word
 
 

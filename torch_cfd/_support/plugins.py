@@ -8,7 +8,7 @@ from typing import Any
 from torch_cfd.errors import InputError
 
 loaded: list[Any] = []
-"""Everything that `load` has returned, oldest first."""
+"""What `load` has returned during the present command, oldest first."""
 
 
 def is_reference(text: object) -> bool:

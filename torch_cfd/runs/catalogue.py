@@ -34,6 +34,7 @@ FORCINGS: dict[str, dict[str, str]] = {
     "constant-power": {"forcing_wavenumber": "below", "injection_rate": "injection_rate"},
 }
 """The parts that `--forcing` names. Each has its own settings, given with the argument that they fill."""
+FORCING_SETTINGS = {name for own in FORCINGS.values() for name in own}
 
 INITIAL_KINDS = {
     "gaussian": (1, 2),

@@ -1,6 +1,7 @@
 """Find the class that an equation's name stands for, without importing anything that a file could name."""
 
 import pkgutil
+import sys
 from collections.abc import Iterator
 
 from torch_cfd._support import plugins
@@ -20,10 +21,10 @@ def class_of(physics: Physics) -> type[Equation]:
         return pkgutil.resolve_name(EQUATIONS[physics.equation])
     module, _, name = physics.equation.partition(":")
     defined = list(_subclasses(Equation))
-    asked_for = [target for target in plugins.loaded if target in defined]
-    exact = [kind for kind in defined if plugins.reference_to(kind) == physics.equation]
+    bound = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
+    exact = [kind for kind in defined if kind is bound or plugins.reference_to(kind) == physics.equation]
     # A module has another name when it runs as a script, and after it has moved.
-    moved = [kind for kind in asked_for if kind.__name__ == name]
+    moved = [kind for kind in plugins.loaded if kind in defined and kind.__name__ == name]
     scripts = [
         kind
         for kind in defined
@@ -44,6 +45,8 @@ def class_of(physics: Physics) -> type[Equation]:
 def name_of(kind: type[Equation]) -> str:
     """The built-in name of the class `kind`, or else its package.module:Class."""
     reference = plugins.reference_to(kind)
+    if not plugins.is_reference(reference):  # a file whose name is no identifier can only be a script
+        return f"{SCRIPT}:{kind.__name__}"
     return next((name for name, known in EQUATIONS.items() if known == reference), reference)
 
 

@@ -1,21 +1,31 @@
-"""Turn settings into an equation and initial fields."""
+"""Turn settings into an equation."""
 
-from collections.abc import Sequence
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd import initial
-from torch_cfd import operators
 from torch_cfd.equations.base import Equation, Parameter
-from torch_cfd.equations.navier_stokes import NavierStokes2D, NavierStokesVelocity
-from torch_cfd.equations.one_dimensional import Burgers, KuramotoSivashinsky
-from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import DiagonalWave, ForcingLike, Kolmogorov
+from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.grid import Grid
-from torch_cfd.runs.settings import Flow, Physics
-from torch_cfd.forcings.stirring import ConstantPower, RandomRing, Reaction
+from torch_cfd.runs import fields, parts
+from torch_cfd.runs.catalogue import CLASSICS, FORCINGS
+from torch_cfd.runs.classes import class_of
+from torch_cfd.runs.settings import Physics, RunSettings
+
+PhysicsT = TypeVar("PhysicsT", bound=Physics)
+
+STEADY_FORCINGS = ("kolmogorov", "diagonal-wave")
+RING_MODES = 2
+"""The width of a random ring, in the box's smallest wavenumber."""
+TRIAL_POINTS = 16
+"""Per axis, where an equation is built only to ask it something."""
+VISCOSITY_STREAM = (0, 2)
+"""Ends the random key of a sample's viscosity, so that no field shares it."""
 
 
 def build_equation(
@@ -24,81 +34,152 @@ def build_equation(
     samples: Sequence[int] = (0,),
     viscosity: Parameter | None = None,
     source: Tensor | None = None,
+    equation_class: type[Equation] | None = None,
 ) -> Equation:
-    """The equation for the samples with these indices. `viscosity` and a steady `source` replace the settings'."""
-    if not physics.is_classic or physics.parameters:
-        raise InputError(f"{physics.equation} has no setting {next(iter(physics.parameters), '')!r}")
+    """The equation that settings describe.
+
+    Args:
+        physics: The settings.
+        shape: The grid's points per axis.
+        samples: The indices of the batch's samples, which a random forcing tells apart.
+        viscosity: Replaces the settings' one. It may hold a value for each sample.
+        source: A steady source, shaped like the fields on any grid, in place of the named forcing.
+        equation_class: The class to build. By default `classes.class_of` finds it.
+    """
     grid = Grid(shape, physics.length, physics.dealias)
-    forcing = _forcing(physics, samples) if source is None else grid.resample(source)
+    values = physics.arguments
+    if viscosity is not None:
+        values["viscosity"] = viscosity
+    forcings = [_named_forcing(physics, samples) if source is None else grid.resample(source)]
+    forcings.append(parts.from_data(values.pop("forcing", None), "forcing"))
     if physics.reaction_rates:
-        forcing = [forcing, Reaction(physics.reaction_rates)]
-    arguments = (grid, physics.viscosity if viscosity is None else viscosity, physics.drag, forcing)
-    if physics.ndim == 1:
-        return (Burgers if physics.equation == "burgers" else KuramotoSivashinsky)(*arguments)
-    options = physics.model_dump(
-        include={"hyperviscosity", "hyperviscosity_order", "beta", "mean_flow", "diffusivities"}
-    )
-    return (NavierStokes2D if "vorticity" in physics.fields else NavierStokesVelocity)(*arguments, **options)
+        forcings.append(parts.part_class("reaction")(physics.reaction_rates))
+    forcings = [forcing for forcing in forcings if forcing is not None]
+
+    kind = equation_class or class_of(physics)
+    flow = _construct(kind, grid, values, physics.equation)
+    if not forcings:
+        return flow
+    return flow.with_forcing(forcings[0] if len(forcings) == 1 else forcings)
+
+
+def configured(defaults: PhysicsT, changes: Mapping[str, Any], inherit: bool = True) -> PhysicsT:
+    """Settings with a user's changes, none of which may be foreign to the equation or the forcing.
+
+    Args:
+        defaults: The settings before, such as a preset's.
+        changes: What the user gave.
+        inherit: Whether another equation keeps those of the old one's parameters that it also has.
+    """
+    name = changes.get("equation", defaults.equation)
+    base = defaults
+    if inherit and name != defaults.equation and not (defaults.is_classic and name in CLASSICS):
+        known = parts.keywords_of(class_of(Physics(equation=name)))
+        stated = defaults.identity() if defaults.is_classic else defaults.parameters
+        shared = {
+            key: value for key, value in defaults.arguments.items() if key in known and key in {*stated, "viscosity"}
+        }
+        base = defaults.but(equation=name, **shared)
+    settings = base.but(**changes)
+    settings.refuse_unused(changes)
+    return resolved(settings)
+
+
+def resolved(physics: PhysicsT) -> PhysicsT:
+    """The same settings, checked against the equation's class, and with its defaults and its number of axes."""
+    if physics.is_classic and not physics.parameters:
+        return physics
+    kind = class_of(physics)
+    defaults = {
+        name: parts.to_data(keyword.default)
+        for name, keyword in parts.keywords_of(kind).items()
+        if name not in physics.arguments and keyword.default is not keyword.empty
+    }
+    if not physics.is_classic:
+        # None is left out, so that a class may gain optional arguments and still continue its files.
+        plain = {name: value for name, value in defaults.items() if value is not None and not parts.names_code(value)}
+        physics = physics.but(parameters=plain)
+        physics = physics.but(dimensions=physics.dimensions or _dimensions(physics, kind))
+    _unforced(physics, kind, physics.ndim)
+    return physics
+
+
+def variables_of(physics: Physics) -> dict[str, int]:
+    """The variables of the equation that `physics` describes, each with its number of components."""
+    return _unforced(physics, class_of(physics), physics.ndim).variables
+
+
+def kinds_of(physics: Physics) -> dict[str, str]:
+    """The kind of each variable of the equation that `physics` describes."""
+    return _unforced(physics, class_of(physics), physics.ndim).kinds
 
 
 def steady_source(physics: Physics, shape: Sequence[int]) -> Tensor | None:
-    """The forcing as an array shaped like the fields, if it is steady and the grid holds it."""
-    if physics.forcing not in ("kolmogorov", "diagonal-wave") or 2 * physics.forcing_wavenumber >= min(shape):
+    """The named forcing of `physics` as fields on the grid `shape`, if it is steady and that grid holds it."""
+    if physics.forcing not in STEADY_FORCINGS or 2 * physics.forcing_wavenumber >= min(shape):
         return None
-    equation = build_equation(physics.but(dealias="3/2", reaction_rates=()), shape)
-    example = torch.zeros((), dtype=torch.complex128)
-    return equation.to_field(equation.source(0.0, example))
+    flow = build_equation(physics.but(dealias="3/2", reaction_rates=(), parameters={"forcing": None}), shape)
+    return flow.to_field(flow.source(0.0, torch.zeros((), dtype=torch.complex128)))
 
 
-def viscosities(flow: Flow, samples: Sequence[int]) -> Tensor | None:
-    """Each sample's own viscosity, if they differ."""
-    if flow.viscosity_max is None:
+def viscosities(settings: RunSettings, samples: Sequence[int]) -> Tensor | None:
+    """The viscosity of each of the `samples`, as (sample,), or None if `settings` give them all one."""
+    if settings.viscosity_max is None:
         return None
-    shares = np.array([np.random.default_rng([flow.seed, index, 0, 2]).random() for index in samples])
-    return torch.from_numpy(flow.viscosity * (flow.viscosity_max / flow.viscosity) ** shares)
+    ratio = settings.viscosity_max / settings.viscosity
+    shares = [np.random.default_rng([settings.seed, index, *VISCOSITY_STREAM]).random() for index in samples]
+    return torch.tensor([settings.viscosity * ratio**share for share in shares], dtype=torch.float64)
 
 
-def initial_field(flow: Flow, index: int) -> Tensor:
-    """Sample `index` at t = 0 on the computing grid, in float64, shaped like the equation's fields."""
-    grid, key = Grid(flow.computing_shape, flow.length, flow.dealias), (flow.seed, index)
-    peak, amplitude = flow.initial_wavenumber, flow.initial_amplitude
-    if flow.initial == "gaussian":
-        field = amplitude * initial.gaussian_random_field(grid, key, tau=peak)[None]
-    elif flow.initial == "mcwilliams":
-        field = initial.mcwilliams(grid, key, peak, amplitude)[None]
-    elif flow.initial == "log-normal":
-        field = initial.log_normal(grid, key, peak, amplitude)
-    elif flow.initial == "taylor-green":
-        if not float(peak).is_integer():
-            raise InputError(f"initial_wavenumber must be a whole number for taylor-green; got {peak}")
-        field = amplitude * initial.taylor_green(grid, int(peak) + index)
-    else:
-        field = torch.zeros((grid.ndim, *grid.shape), dtype=torch.float64)
-    return completed(flow, grid, field, index)
+def initial_field(settings: RunSettings, index: int) -> Tensor:
+    """Sample `index` of `settings` at t = 0, in float64, shaped like the fields on the computing grid."""
+    return fields.initial_field(settings, build_equation(settings, settings.computing_shape), index)
 
 
-def completed(flow: Flow, grid: Grid, field: Tensor, index: int) -> Tensor:
-    """A vorticity or velocity (component, *shape) in the flow's form, with random fields for its scalars."""
-    if "vorticity" in flow.fields and len(field) == 2:
-        field = operators.vorticity(grid, field)[None]
-    elif flow.fields.get("velocity") == 2 and len(field) == 1:
-        field = operators.velocity(grid, field[0])
-    keys = [(flow.seed, index, scalar, 3) for scalar in range(len(flow.diffusivities))]
-    return torch.cat(
-        [field, *(initial.log_normal(grid, key, flow.initial_wavenumber, 1.0, fields=1) for key in keys)]
-    ).squeeze(0)
+def _construct(kind: type[Equation], grid: Grid, values: Mapping[str, Any], label: str) -> Equation:
+    arguments = parts.arguments_for(kind, values, label)
+    try:
+        if "grid" in inspect.signature(kind).parameters:
+            return kind(grid=grid, **arguments)  # type: ignore[call-arg]
+        return kind(grid, **arguments)  # type: ignore[call-arg]
+    except ReportedError:
+        raise
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:  # from a class that does not check its input
+        raise InputError(f"{label} cannot be built on {grid.shape} points from {dict(values)}: {error}") from error
 
 
-def _forcing(physics: Physics, samples: Sequence[int]) -> ForcingLike:
-    wavenumber, amplitude, rate = physics.forcing_wavenumber, physics.forcing_amplitude, physics.injection_rate
-    match physics.forcing:
-        case "kolmogorov":
-            return Kolmogorov(wavenumber, amplitude)
-        case "diagonal-wave":
-            return DiagonalWave(wavenumber, amplitude)
-        case "random-ring":
-            width = 4 * np.pi / max(physics.length)
-            return RandomRing(wavenumber, rate, physics.correlation_time, width, physics.seed, samples)
-        case "constant-power":
-            return ConstantPower(rate, wavenumber)
-    return None
+def _unforced(physics: Physics, kind: type[Equation], ndim: int) -> Equation:
+    values = {name: value for name, value in physics.arguments.items() if name != "forcing"}
+    return _construct(kind, Grid((TRIAL_POINTS,) * ndim, physics.length), values, physics.equation)
+
+
+def _dimensions(physics: Physics, kind: type[Equation]) -> int:
+    """The number of axes: what a size or a length states, or else the only one that the class accepts."""
+    stated = max(len(getattr(physics, name, None) or ()) for name in ("length", "resolution", "grid"))
+    if stated > 1:
+        return stated
+    possible = []
+    failures = []
+    for ndim in kind.dimensions:
+        try:
+            flow = _unforced(physics, kind, ndim)
+            flow.linear_term()
+            flow.polynomial_term()
+            possible.append(ndim)
+        except (ValueError, IndexError, RuntimeError) as error:
+            failures.append(str(error))
+    if not possible:
+        raise InputError("; ".join(dict.fromkeys(failures)))
+    if len(possible) > 1:
+        raise InputError(f"{physics.equation} works in {' or '.join(map(str, possible))} dimensions; give --dimensions")
+    return possible[0]
+
+
+def _named_forcing(physics: Physics, samples: Sequence[int]) -> Any:
+    if physics.forcing == "none":
+        return None
+    arguments = {argument: getattr(physics, name) for name, argument in FORCINGS[physics.forcing].items()}
+    if physics.forcing == "random-ring":
+        width = RING_MODES * 2 * math.pi / max(physics.length)
+        arguments |= {"width": width, "seed": physics.seed, "streams": samples}
+    return parts.part_class(physics.forcing)(**arguments)

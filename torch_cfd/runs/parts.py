@@ -39,6 +39,13 @@ def to_data(value: Any) -> Any:
     return {CODE: reference_to(value if inspect.isfunction(value) else type(value))}
 
 
+def names_code(data: Any) -> bool:
+    """Whether any part of `data` only names its value."""
+    if isinstance(data, Mapping):
+        return CODE in data or names_code(list(data.values()))
+    return isinstance(data, list | tuple) and any(map(names_code, data))
+
+
 def arguments_for(target: Any, values: Mapping[str, Any], label: str) -> dict[str, Any]:
     """The keywords with which to call a class.
 
@@ -48,13 +55,14 @@ def arguments_for(target: Any, values: Mapping[str, Any], label: str) -> dict[st
         label: What errors call the class.
     """
     declared = keywords_of(target)
+    arguments = {name: from_data(value, name, declared.get(name)) for name, value in values.items()}
     for name in values:
         if name not in declared:
             raise InputError(f"{label} has no setting {name!r}; its parameters are {', '.join(declared) or 'none'}")
     for name, keyword in declared.items():
         if keyword.default is keyword.empty and name not in values:
             raise InputError(f"{label} needs a value for {name}")
-    return {name: from_data(value, name, declared[name]) for name, value in values.items()}
+    return arguments
 
 
 def keywords_of(target: Any) -> dict[str, inspect.Parameter]:

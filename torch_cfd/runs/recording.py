@@ -1,104 +1,141 @@
-"""Run a flow into a dataset. `simulate` and `data-gen` both go through here."""
+"""Run an ensemble into a dataset. `simulate` and `data-gen` both go through here."""
 
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd.runs import flows
-from torch_cfd.equations.base import Equation
-from torch_cfd.errors import BlowUpError, ResolutionWarning
-from torch_cfd.grid import Grid
-from torch_cfd.stepping.integrator import Integrator
 from torch_cfd._support.jobs import Job
 from torch_cfd._support.memory import require_memory
-from torch_cfd.runs.settings import Flow, Physics, RunSettings, canonical
-from torch_cfd.stepping.solver import resolution_warning, trajectory, working_bytes
-from torch_cfd.storage import Blueprint, Piece
-from torch_cfd.storage.blueprint import digest
+from torch_cfd.errors import BlowUpError, ResolutionWarning
+from torch_cfd.grid import Grid
+from torch_cfd.runs import flows
+from torch_cfd.runs.ensemble import Ensemble, one_thread
+from torch_cfd.runs.grids import shape_text
+from torch_cfd.runs.identity import trajectory_numbers
+from torch_cfd.runs.settings import RunSettings
+from torch_cfd.runs.statistics import largest_tails
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.resolution import resolution_warning
+from torch_cfd.stepping.solver import trajectory, working_bytes
+from torch_cfd.storage import Blueprint, Piece, require_room
 
 
-def flow_blueprint(flow: Flow, samples: Sequence[int], origin: str = "", /, **settings: Any) -> Blueprint:
-    """The layout for these samples of a flow. `origin` identifies an initial field that came from a file."""
-    blueprint = Blueprint(
-        Job(flow.model_dump() | settings, canonical=canonical),
-        flow.fields,
-        samples,
-        flow.times,
-        flow.stored_shape,
-        flow.length,
-        flow.dtype,
-    )
-    blueprint.describe(flow, flows.steady_source(flow, flow.stored_shape), flows.viscosities(flow, samples))
-    blueprint.attributes["grid"] = flow.computing_shape
+def run_blueprint(ensemble: Ensemble, job: Job, indices: Sequence[int], origin: str = "") -> Blueprint:
+    """The layout of a run's file.
+
+    Args:
+        ensemble: The samples, on their computing grid.
+        job: What the file records as its settings.
+        indices: Those of the samples that it holds.
+        origin: Identifies an initial field that came from a file.
+    """
+    settings = ensemble.settings
+    shape = settings.stored_shape
+    variables = ensemble.example.variables
+    blueprint = Blueprint(job, variables, indices, settings.times, shape, settings.length, settings.dtype)
+    source = flows.steady_source(settings, shape) if ensemble.source is None else Grid(shape).resample(ensemble.source)
+    blueprint.describe(settings, source, flows.viscosities(settings, indices))
+    blueprint.attributes["grid"] = ensemble.shape
     blueprint.add("spectral_tail", ("sample",), "float64")
-    start = flow.model_dump(
-        include={*Physics.model_fields, "initial", "initial_wavenumber", "initial_amplitude", "viscosity_max"}
-    )
-    for detail in (
-        "form",
-        "dealias",
-        *(["seed"] if flow.initial == "taylor-green" else []),
-    ):  # they give no new trajectory
-        del start[detail]
-    family = digest(start, origin)
-    blueprint.constants["trajectory"] = (("sample",), np.array([digest(family, index) for index in samples]))
+    blueprint.constants["trajectory"] = (("sample",), trajectory_numbers(ensemble, job, indices, origin))
     return blueprint
 
 
-def sample_bytes(flow: Flow) -> int:
-    """The size of one sample's fields on the computing grid. Refuses a flow that cannot fit in memory."""
-    fields = sum(max(count, 1) for count in flow.fields.values())
-    size = fields * math.prod(flow.computing_shape) * np.dtype(flow.dtype).itemsize
-    grid = Grid(flow.computing_shape, flow.length, flow.dealias)
-    require_memory(working_bytes(grid, size, size), f"a grid of {' × '.join(map(str, grid.shape))} points")
-    return size
+def require_resources(ensemble: Ensemble, samples: int, path: Path) -> None:
+    """Refuse, before any work, an `ensemble` that cannot fit in memory, or so many `samples` of it at `path`."""
+    settings = ensemble.settings
+    grid = Grid(ensemble.shape, settings.length, settings.dealias)
+    size = frame_bytes(ensemble, ensemble.shape)
+    require_memory(working_bytes(grid, size, size), f"a grid of {shape_text(grid.shape)} points")
+    require_room(path, samples * settings.frames * frame_bytes(ensemble, settings.stored_shape))
+
+
+def frame_bytes(ensemble: Ensemble, shape: Sequence[int]) -> int:
+    """The size of one sample of `ensemble` at one time, on the grid `shape`."""
+    variables = ensemble.settings.fields if ensemble.flow is None else ensemble.flow.variables
+    channels = sum(max(count, 1) for count in variables.values())
+    return channels * math.prod(shape) * np.dtype(ensemble.settings.dtype).itemsize
 
 
 class Recorder:
-    """Advances some samples of a flow, and hands over their frames on the stored grid."""
+    """Advances some samples of an ensemble, and hands over their frames on the stored grid.
 
-    def __init__(
-        self, flow: Flow, blueprint: Blueprint, equation: Equation, state: Tensor, rows: Sequence[int]
-    ) -> None:
-        self.flow, self.blueprint, self.rows = flow, blueprint, rows
-        self.integrator, self.state = Integrator(equation, state, flow.stepper), state
+    Args:
+        ensemble: The samples.
+        blueprint: Their file's layout.
+        rows: The rows of that file to compute.
+        device: Where to compute.
+
+    Attributes:
+        state: The spectra (row, field, *modes) that the next frames start from.
+        tails: The largest `Grid.tail` of each row's frames so far.
+    """
+
+    def __init__(self, ensemble: Ensemble, blueprint: Blueprint, rows: Sequence[int], device: torch.device) -> None:
+        self.settings = ensemble.settings
+        self.blueprint = blueprint
+        self.rows = rows
+        self.indices = [blueprint.samples[row] for row in rows]
+        self.state = torch.stack([ensemble.initial_state(index, device) for index in self.indices])
         self.tails = torch.zeros(len(rows), dtype=torch.float64)
+        self.integrator = Integrator(ensemble.equation(self.indices), self.state, self.settings.stepper)
 
+    @torch.no_grad()
     def pieces(self, t0: float, start: int, stop: int) -> Iterator[Piece]:
-        """Frames `start` to `stop`, from `state` at time `t0`. It ends up at the last of them."""
-        flow, grid = self.flow, self.integrator.equation.grid
+        """The frames from `start` to before `stop`, from `state` at time `t0`. It ends up at the last of them."""
+        times = self.blueprint.times[start:stop]
+        blocks = trajectory(self.integrator, self.state, times, self.settings.dt, t0, self.settings.tolerance)
         ends = self.state.clone()
-        blocks = trajectory(self.integrator, self.state, self.blueprint.times[start:stop], flow.dt, t0, flow.tolerance)
         try:
             for members, first, frames in blocks:
-                members = list(range(len(ends))) if members is None else members
+                if members is None:
+                    members = list(range(len(self.rows)))
                 ends[members] = frames[:, -1]
-                self.tails[members] = self.tails[members].maximum(grid.tail(frames[:, -1]).amax(1).cpu())
-                arrays = {
-                    "spectral_tail": self.tails[members].numpy(),
-                    **self.blueprint.split(on_stored_grid(flow, frames, grid.shape)),
-                }
-                yield Piece([self.rows[member] for member in members], start + first, arrays)
+                yield self._piece(members, start + first, frames)
         except BlowUpError as error:
-            raise BlowUpError(self.blueprint.samples[self.rows[error.sample]], error.time, error.cfl) from None
+            raise BlowUpError(self.indices[error.sample], error.time, error.cfl) from None
         self.state = ends
+
+    def _piece(self, members: list[int], first_frame: int, frames: Tensor) -> Piece:
+        flow = self.integrator.equation
+        self.tails[members] = self.tails[members].maximum(largest_tails(flow, frames))
+        arrays = {"spectral_tail": self.tails[members].numpy()}
+        arrays |= self.blueprint.split(on_stored_grid(self.settings, frames, flow.grid.shape))
+        return Piece([self.rows[member] for member in members], first_frame, arrays)
 
 
 def on_stored_grid(settings: RunSettings, spectra: Tensor, computing_shape: Sequence[int]) -> Tensor:
-    """The `spectra` (..., *modes) of the grid `computing_shape` as fields (..., *shape), sampled as `settings` say."""
+    """Frames as the file stores them, with bits that depend neither on the batch nor on the threads.
+
+    Args:
+        settings: They give the stored grid, and how it is sampled.
+        spectra: (sample, time, field, *modes).
+        computing_shape: The grid of the spectra.
+
+    Returns:
+        (sample, time, field, *stored_shape).
+    """
     stored = settings.stored_shape
-    if settings.sampling == "truncated":
-        return Grid(stored).to_physical(spectra)
-    strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
-    whole = Grid([points * stride for points, stride in zip(stored, strides)]).to_physical(spectra)
-    return whole[(..., *(slice(None, None, stride) for stride in strides))].contiguous()
+    strides = [1] * len(stored)
+    if settings.sampling == "points":
+        strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
+    grid = Grid([points * stride for points, stride in zip(stored, strides)])
+    kept = (..., *(slice(None, None, stride) for stride in strides))
+    with one_thread():
+        if spectra.is_cuda or grid.ndim == 1:
+            return grid.to_physical(spectra)[kept]
+        # Along an axis that is not the last, the rounding depends on how many frames share the call.
+        frames = [grid.to_physical(spectrum)[kept].contiguous() for spectrum in spectra.flatten(0, 1)]
+    return torch.stack(frames).unflatten(0, spectra.shape[:2])
 
 
 def warn_if_unresolved(tails: np.ndarray) -> None:
-    if message := resolution_warning(float(tails.max())):
-        warnings.warn(message, ResolutionWarning, stacklevel=2)
+    """Warn if any of a file's `tails`, (sample,), shows that the computing grid was too coarse."""
+    message = resolution_warning(float(tails.max()))
+    if message:
+        warnings.warn(message, ResolutionWarning, stacklevel=3)
