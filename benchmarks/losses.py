@@ -15,6 +15,7 @@ SHAPES = [
     (8, 5, 32, 32, 32),
     (1, 5, 128, 128, 128),
 ]
+ROUNDS = 10
 
 
 def bsp(bench: Bench) -> Iterator[Row]:
@@ -25,7 +26,9 @@ def bsp(bench: Bench) -> Iterator[Row]:
 
 def _row(bench: Bench, shape: tuple[int, ...]) -> Row:
     prediction, target = torch.randn(2, *shape, device=bench.device)
-    prediction, axes, loss = prediction.requires_grad_(), tuple(range(2, len(shape))), fno.BinnedSpectralPowerLoss()
+    prediction.requires_grad_()
+    axes = tuple(range(2, len(shape)))
+    loss = fno.BinnedSpectralPowerLoss()
 
     def transforms() -> None:
         predicted, true = (torch.fft.rfftn(fields, dim=axes) for fields in (prediction, target))
@@ -35,6 +38,6 @@ def _row(bench: Bench, shape: tuple[int, ...]) -> Row:
         torch.autograd.grad(loss(prediction, target), prediction)
 
     timers = {work.__name__: bench.timer(work) for work in (transforms, whole)}
-    rounds = [bench.race(timers) for _ in range(10)]
+    rounds = [bench.race(timers) for _ in range(ROUNDS)]
     bare, ours = (1e3 * min(times[name] for times in rounds) for name in timers)
     return {"case": " × ".join(map(str, shape)), "transforms, ms": bare, "loss, ms": ours, "cost": ours / bare}

@@ -14,13 +14,16 @@ from benchmarks.harness import Bench, Row
 from fno.losses.objective import Objective
 from fno.models import Forecaster, build
 from fno.settings import ModelConfig, Training
-from fno.training.loop import new_optimizer, update
+from fno.training.updates import new_optimizer, update
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError
 from torch_cfd.runs import flows
 from torch_cfd.runs.presets import PRESETS
 from torch_cfd.stepping.solver import solve
+
+TOLERANCE = 1e-6
+UNSEEN_SAMPLES = (10_000, 10_001, 10_002)
 
 
 def networks(bench: Bench) -> Iterator[Row]:
@@ -35,7 +38,8 @@ def networks(bench: Bench) -> Iterator[Row]:
 
 
 def _network_rows(bench: Bench, label: str, size: int, batch: int, training: bool) -> Iterator[Row]:
-    history, future = (torch.randn(batch, steps, 1, size, size, device=bench.device) for steps in (10, 40))
+    history = torch.randn(batch, 10, 1, size, size, device=bench.device)
+    future = torch.randn(batch, 40, 1, size, size, device=bench.device)
     case = {"peer": "neuraloperator", "n_modes": (9, 25, 24), "width": 20, "layers": 4, "gradient": training}
     timer, parameters = bench.prepare("network", case, history[:, :, 0], torch.zeros(1))
     timers = {"peer": timer}
@@ -57,22 +61,25 @@ def _network_rows(bench: Bench, label: str, size: int, batch: int, training: boo
 
 
 def _training_step(model: Forecaster, history: Tensor, future: Tensor) -> Callable[[], None]:
-    optimizer, objective = new_optimizer(model, Training()), Objective(model, Training(), [(history, future)])
+    optimizer = new_optimizer(model, Training())
+    objective = Objective(model, Training(), [(history, future)])
     return lambda: update(optimizer, objective(history, future, 0.5))
 
 
 def refinement(bench: Bench) -> Iterator[Row]:
     """`refine` to 1e-6 at 256², 40 frames, network included, against the cheapest fixed-step solve to 1e-6."""
-    model, flow = fno.load(bench.run / "model", bench.device).double(), PRESETS["forced-turbulence"].flow
-    equation, coarse = (flows.build_equation(flow, (n, n)) for n in (256, 96))
-    for index in (10_000, 10_001, 10_002):
-        past = solve(coarse, flows.initial_field(flow.but(grid=96), index).to(bench.device), flow.times[:10])
+    model = fno.load(bench.run / "model", bench.device).double()
+    settings = PRESETS["forced-turbulence"].settings.but(grid=96)
+    coarse = flows.build_equation(settings, settings.computing_shape)
+    equation = flows.build_equation(settings, (256, 256))
+    for index in UNSEEN_SAMPLES:
+        past = solve(coarse, flows.initial_field(settings, index).to(bench.device), settings.times[:10])
         yield _refinement_row(bench, model, equation, equation.grid.resample(past)[None], f"trajectory {index}")
 
 
 def _refinement_row(bench: Bench, model: Forecaster, equation: Equation, history: Tensor, label: str) -> Row:
     def refined() -> finetune.Refinement:
-        return finetune.refine(model, history, equation, tolerance=1e-6)[0]
+        return finetune.refine(model, history, equation, tolerance=TOLERANCE)[0]
 
     result = refined()
     truth = solve(equation, history[0, -1], result.times, result.report.dt / 4)
@@ -86,11 +93,9 @@ def _refinement_row(bench: Bench, model: Forecaster, equation: Equation, history
         except BlowUpError:
             return np.inf
 
-    steps, achieved = (
-        next(steps for steps in itertools.count(1) if error(steps) <= 1e-6),
-        relative_error(result.trajectory, truth).max().item(),
-    )
-    if not achieved <= 1e-6:
+    steps = next(steps for steps in itertools.count(1) if error(steps) <= TOLERANCE)
+    achieved = relative_error(result.trajectory, truth).max().item()
+    if not achieved <= TOLERANCE:
         raise SystemExit(f"{label}: the refined error is {achieved:.1e}")
     times = bench.race({"direct": bench.timer(lambda: direct(steps)), "refine": bench.timer(refined)})
     row = {

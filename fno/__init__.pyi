@@ -1,4 +1,9 @@
+from .data.windows import Windows as Windows
+from .evaluation.forecasts import predict as predict
+from .evaluation.long_rollouts import evaluate_rollout as evaluate_rollout
 from .evaluation.rollouts import roll_out as roll_out
+from .evaluation.scores import Scores as Scores
+from .evaluation.scores import evaluate as evaluate
 from .io.exporting import export as export
 from .io.model_files import load as load
 from .io.model_files import save as save
@@ -6,9 +11,12 @@ from .losses.fields import BinnedSpectralPowerLoss as BinnedSpectralPowerLoss
 from .losses.fields import FourierLoss as FourierLoss
 from .losses.fields import MMDLoss as MMDLoss
 from .losses.fields import SobolevLoss as SobolevLoss
+from .models.base import Forecaster as Forecaster
 from .models.fno3d import FNO3d as FNO3d
 from .models.output import SpectralOutput as SpectralOutput
 from .models.stfno import STFNO as STFNO
 from .models.wrapped import wrap as wrap
 from .settings import ModelConfig as ModelConfig
-from .training.loop import train as train
+from .settings import Training as Training
+from .training.job import TrainingResult as TrainingResult
+from .training.job import train as train

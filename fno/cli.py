@@ -1,76 +1,49 @@
-"""The `fno` command."""
+"""The `fno` command. Each subcommand imports its code when it runs, so that `--help` does not wait for torch."""
 
+import logging
 import math
-from argparse import Action, Namespace
+from argparse import SUPPRESS, Action, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fno.experiments.studies import STUDIES
-from fno.settings import Training
+from fno.settings import CUSTOM, MODEL_SETTINGS, Training
 from torch_cfd._support.command_line import DATA, MODEL, RUNS, Parser, given, user_path
 from torch_cfd._support.plugins import is_reference
 from torch_cfd.errors import InputError
 
+logger = logging.getLogger(__name__)
+
+ERROR_LABELS = {
+    "error": "model, final frame",
+    "all_frames_error": "model, all frames",
+    "persistence_error": "last input repeated, final frame",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `fno`, and return its exit status.
+
+    Args:
+        arguments: The words after the program's name. By default this process's.
+    """
     parser = Parser(
         "fno", description="Train, test and run a spatiotemporal Fourier neural operator, or another model."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, command: Callable[[Namespace], None], text: str) -> Any:
-        child = commands.add_parser(name, help=text, description=text)
+    def add(name: str, command: Callable[[Namespace], None], text: str) -> Parser:
+        child: Parser = commands.add_parser(name, help=text, description=text)
         child.set_defaults(command=command)
-        if name == "experiment":
-            return child
-        if name != "export":
-            child.add_argument("data", nargs="?", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
-            child.add_device()
-        if name != "train":
-            child.add_argument("--model", type=user_path, default=MODEL, help="a model folder (default: %(default)s)")
-        if name in ("evaluate", "predict"):
-            child.add_argument("--samples", type=int, metavar="N", help="at most this many trajectories")
-            child.add_argument("--rollout", type=int, metavar="N", help="feed the model its own output for N frames")
-        if name in ("predict", "export"):
-            child.add_argument(
-                "--out-steps", type=int, metavar="N", help="frames over the trained horizon (default: as trained)"
-            )
         return child
 
-    train = add("train", _train, "Train a model. After a stop or a kill, the same command continues.")
-    train.add_output(MODEL, "the model folder")
-    train.add_argument("--stop-after", type=int, metavar="EPOCH", help="pause at the end of this epoch")
-    train.add_settings(
-        "the model and its training (the model, and a dataset's preset and length, may change these defaults)",
-        Training(),
-    )
-    evaluate = add("evaluate", _evaluate, "Print a model's errors on the trajectories that it has not seen.")
-    evaluate.add_output(RUNS / "rollout", "the folder for a rollout's numbers and figures")
-    predict = add("predict", _predict, "Write a model's forecasts for the trajectories that it has not seen.")
-    predict.add_output(RUNS / "prediction.h5")
-    export = add("export", _export, "Save a model as a torch.export program.")
-    export.add_argument(
-        "--resolution",
-        type=int,
-        nargs="+",
-        metavar="N",
-        help="the grid: one size, or one per axis (default: as trained)",
-    )
-    export.add_output(RUNS / "model.pt2")
-    experiment = add("experiment", _experiment, "Compare losses as the Binned Spectral Power paper does. It resumes.")
-    experiment.add_argument("name", choices=("sines", *STUDIES))
-    experiment.add_argument(
-        "--scale", choices=("small", "paper"), default="small", help="paper needs a GPU in 2-D and 3-D (default: small)"
-    )
-    experiment.add_argument(
-        "--precision", choices=("float32", "bfloat16"), help="as in `fno train`; not for sines (default: float32)"
-    )
-    experiment.add_argument("--seeds", type=int, default=3, metavar="N", help="at most this many (default: 3)")
-    experiment.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one per core, or 1 on a GPU)")
-    experiment.add_output(None, "the folder for everything (default: runs/bsp-NAME, or runs/bsp-NAME-paper)")
-    experiment.add_device()
+    _train_flags(add("train", _train, "Train a model. After a stop or a kill, the same command continues."))
+    _evaluate_flags(add("evaluate", _evaluate, "Print a model's errors on the trajectories that it has not seen."))
+    _predict_flags(add("predict", _predict, "Write a model's forecasts for the trajectories that it has not seen."))
+    _export_flags(add("export", _export, "Save a model as a torch.export program."))
+    _experiment_flags(add("experiment", _experiment, "Compare losses as the Binned Spectral Power paper does."))
     return parser.run(arguments)
 
 
@@ -110,19 +83,54 @@ def chosen_model(options: Namespace) -> tuple[Path, str | None]:
     return options.model, options.factory
 
 
+def _data_flags(parser: Parser) -> None:
+    parser.add_argument("data", nargs="?", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
+    parser.add_device()
+    parser.add_equation()
+
+
+def _forecast_flags(parser: Parser) -> None:
+    _data_flags(parser)
+    add_model(parser)
+    parser.add_argument("--samples", type=int, metavar="N", help="at most this many trajectories")
+    parser.add_argument("--rollout", type=int, metavar="N", help="feed the model its own output for N frames")
+
+
+def _out_steps_flag(parser: Parser) -> None:
+    text = "frames over the trained horizon (default: as trained)"
+    parser.add_argument("--out-steps", type=int, metavar="N", help=text)
+
+
+def _train_flags(parser: Parser) -> None:
+    _data_flags(parser)
+    parser.add_output(MODEL, "the model folder")
+    ours = ", ".join(name for name in MODEL_SETTINGS if name != CUSTOM)
+    text = f"{ours}, or your own as package.module:factory (default: lstm in 1-D, st-fno in 2-D, unet in 3-D)"
+    parser.add_argument("--model", default=SUPPRESS, metavar="NAME", help=text)
+    parser.add_argument("--stop-after", type=int, metavar="EPOCH", help="pause at the end of this epoch")
+    parser.add_argument("--tensorboard", action="store_true", help="also write the metrics to OUT/tensorboard")
+    title = "the model and its training (the model and the dataset may change these defaults)"
+    parser.add_settings(title, Training(), skip=["model"])
+
+
 def _train(options: Namespace) -> None:
-    from fno.training.loop import train
+    from fno.training.job import train
     from torch_cfd._support import cluster
 
-    device = cluster.start(options.device)
     train(
         options.data,
         options.out,
-        device=device,
+        device=cluster.start(options.device),
         overwrite=options.overwrite,
         stop_after=options.stop_after,
+        tensorboard=options.tensorboard,
         **given(options, Training),
     )
+
+
+def _evaluate_flags(parser: Parser) -> None:
+    _forecast_flags(parser)
+    parser.add_output(RUNS / "rollout", "the folder for a rollout's numbers and figures")
 
 
 def _evaluate(options: Namespace) -> None:
@@ -130,22 +138,26 @@ def _evaluate(options: Namespace) -> None:
         return _evaluate_rollout(options)
     from tabulate import tabulate
 
-    from fno.data.windows import unseen
-    from fno.evaluation.forecasts import forecast_errors
-    from fno.io.model_files import load
+    from fno.evaluation.scores import STANDARDISED, evaluate
     from torch_cfd._support import cluster
-    from torch_cfd.storage import Dataset
 
-    model = load(options.model, cluster.start(options.device))
-    with Dataset(options.data) as data:
-        rows = unseen(model, data, options.samples)
-        errors = forecast_errors(model, data, rows)
-    labels = ("model, final frame", "model, all frames", "last input repeated, final frame")
-    table = [[label, values.mean().item(), values.max().item()] for label, values in zip(labels, errors.values())]
-    print(
-        f"Relative L2 error on {len(rows)} unseen "
-        f"trajectories\n{tabulate(table, ['', 'mean', 'worst'], floatfmt='.2e')}"
-    )
+    folder, factory = chosen_model(options)
+    device = cluster.start(options.device)
+    scores = evaluate(folder, options.data, samples=options.samples, device=device, factory=factory)
+    titles = {
+        "": f"Relative L2 error on {len(scores.rows)} unseen trajectories",
+        STANDARDISED: "\nThe same with each channel less its mean, in units of its deviation",
+    }
+    if scores.rows.start:
+        titles[""] += f", from frame {scores.rows.start} on"
+    for prefix, title in titles.items():
+        if prefix + "error" in scores:
+            rows = [
+                [label, scores[prefix + name], scores.errors[prefix + name].max().item()]
+                for name, label in ERROR_LABELS.items()
+            ]
+            print(title)
+            print(tabulate(rows, ["", "mean", "worst"], floatfmt=".2e"))
 
 
 def _evaluate_rollout(options: Namespace) -> None:
@@ -154,14 +166,86 @@ def _evaluate_rollout(options: Namespace) -> None:
     from fno.evaluation.long_rollouts import LABELS, evaluate_rollout, summary
     from torch_cfd._support import cluster
 
+    folder, factory = chosen_model(options)
     device = cluster.start(options.device)
     curves = evaluate_rollout(
-        options.model, options.data, options.out, options.rollout, options.samples, device, options.overwrite
+        folder, options.data, options.out, options.rollout, options.samples, device, options.overwrite, factory=factory
     )
     print(f"Rollouts of {options.rollout} frames from {len(curves['bounded'])} unseen trajectories")
     rows = [(LABELS[name], None if math.isnan(value) else value) for name, value in summary(curves).items()]
     print(tabulate(rows, floatfmt=".4g", missingval="-"))
-    print(f"The numbers and figures are in {options.out}.")
+    logger.info("The numbers and figures are in %s.", options.out)
+
+
+def _predict_flags(parser: Parser) -> None:
+    _forecast_flags(parser)
+    _out_steps_flag(parser)
+    text = "go on even if the data's box, equation or forcing is not that of the model's training"
+    parser.add_argument("--other-physics", action="store_true", help=text)
+    parser.add_output(RUNS / "prediction.h5")
+
+
+def _predict(options: Namespace) -> None:
+    from fno.evaluation.forecasts import predict
+    from torch_cfd._support import cluster
+
+    _keep_the_settings_file(options)
+    folder, factory = chosen_model(options)
+    predict(
+        folder,
+        options.data,
+        options.out,
+        out_steps=options.out_steps,
+        samples=options.samples,
+        device=cluster.start(options.device),
+        overwrite=options.overwrite,
+        rollout=options.rollout,
+        other_physics=options.other_physics,
+        factory=factory,
+    )
+
+
+def _export_flags(parser: Parser) -> None:
+    add_model(parser)
+    _out_steps_flag(parser)
+    text = "the grid: one size, or one per axis (default: as trained)"
+    parser.add_argument("--resolution", type=int, nargs="+", metavar="N", help=text)
+    parser.add_output(RUNS / "model.pt2")
+
+
+def _export(options: Namespace) -> None:
+    from fno.io.exporting import export
+    from fno.io.model_files import load, model_path
+    from torch_cfd._support.files import require_writable
+
+    _keep_the_settings_file(options)
+    folder, factory = chosen_model(options)
+    require_writable(options.out, options.overwrite, model_path(folder))
+    model = load(folder, model=factory)
+    shape = tuple(options.resolution or model.config.shape)
+    export(model, shape * model.config.ndim if len(shape) == 1 else shape, options.out, options.out_steps)
+    logger.info("Wrote %s.", options.out)
+
+
+def _keep_the_settings_file(options: Namespace) -> None:
+    from torch_cfd._support.files import require_distinct
+
+    if options.config is not None:
+        require_distinct(options.out, options.config)
+
+
+def _experiment_flags(parser: Parser) -> None:
+    parser.add_argument("name", choices=("sines", *STUDIES))
+    parser.add_argument(
+        "--scale", choices=("small", "paper"), default="small", help="paper needs a GPU in 2-D and 3-D (default: small)"
+    )
+    parser.add_argument(
+        "--precision", choices=("float32", "bfloat16"), help="as in `fno train`; not for sines (default: float32)"
+    )
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="at most this many (default: 3)")
+    parser.add_argument("--jobs", type=int, metavar="N", help="runs at once (default: one per core, or 1 on a GPU)")
+    parser.add_output(None, "the folder for everything (default: runs/bsp-NAME, or runs/bsp-NAME-paper)")
+    parser.add_device()
 
 
 def _experiment(options: Namespace) -> None:
@@ -175,37 +259,8 @@ def _experiment(options: Namespace) -> None:
     from fno.experiments.runner import run_experiment
     from torch_cfd._support import cluster
 
-    folder = options.out or RUNS / (f"bsp-{options.name}" + "-paper" * (options.scale == "paper"))
+    suffix = "-paper" if options.scale == "paper" else ""
+    folder = options.out or RUNS / f"bsp-{options.name}{suffix}"
     device = cluster.start(options.device)
     print(run_experiment(options.name, study, folder, options.seeds, options.jobs, device, options.overwrite))
-    print(f"The report and figures are in {folder}.")
-
-
-def _predict(options: Namespace) -> None:
-    if options.rollout is not None and options.out_steps is not None:
-        raise InputError("a --rollout keeps the data's spacing, so it takes no --out-steps")
-    from fno.evaluation.forecasts import predict
-    from torch_cfd._support import cluster
-
-    predict(
-        options.model,
-        options.data,
-        options.out,
-        options.out_steps,
-        options.samples,
-        cluster.start(options.device),
-        options.overwrite,
-        options.rollout,
-    )
-
-
-def _export(options: Namespace) -> None:
-    from fno.io.exporting import export
-    from fno.io.model_files import MODEL_FILE, load
-    from torch_cfd._support.files import require_writable
-
-    require_writable(options.out, options.overwrite, options.model / MODEL_FILE)
-    model = load(options.model)
-    shape = tuple(options.resolution or model.config.shape)
-    export(model, shape * model.config.ndim if len(shape) == 1 else shape, options.out, options.out_steps)
-    print(f"Wrote {options.out}.")
+    logger.info("The report and figures are in %s.", folder)

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from torch_cfd._support.plugins import is_reference
 from torch_cfd.runs.settings import Settings
 
 FOURIER_MODELS = ("st-fno", "fno3d")
@@ -20,7 +21,7 @@ CUSTOM = "custom"
 """The name of a user's own module or loss function in the settings."""
 MODEL_SETTINGS = {
     "st-fno": ("width", "layers", "modes", "time_modes", "latent_grid", "latent_steps"),
-    "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid"),
+    "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid", "latent_steps"),
     "dcnn": ("width", "layers", "residual"),
     "unet": ("width", "layers", "residual"),
     "lstm": ("width", "layers", "residual"),
@@ -30,7 +31,7 @@ MODEL_SETTINGS = {
 }
 """The sizes that each model has, besides its numbers of frames. It refuses the others."""
 SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
-LEADING_LOSSES = ("mse", *SOBOLEV_ORDERS, "sobolev", "relative-fft", "relative-sobolev")
+LEADING_LOSSES = ("mse", *SOBOLEV_ORDERS, "sobolev", "relative-fft", "relative-sobolev", "residual")
 ADDED_LOSSES = ("bsp", "fft", "mmd")
 """Each is blind to part of the error, so none stands alone."""
 
@@ -111,7 +112,9 @@ class Training(Architecture):
     epochs: PositiveInt = 10
     """Passes over the training trajectories."""
     windows: PositiveInt | None = None
-    """Random windows from each trajectory in an epoch. By default 1 for the FNOs; the others fill 256 batches."""
+    """Random windows from each trajectory in an epoch. By default 1 for the FNOs; other models, and one long run,
+    fill 256 batches.
+    """
     batch_size: PositiveInt = 4
     """Windows per step, over all processes together."""
     learning_rate: PositiveFloat = 1e-2
@@ -123,8 +126,8 @@ class Training(Architecture):
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the network's products in training. bfloat16 is faster only on hardware that has it."""
     loss: str = "h1"
-    """One of mse, l2, h1, h2, h-1, sobolev, relative-fft and relative-sobolev, plus any of those or of bsp, fft and
-    mmd, as in mse+bsp.
+    """One of mse, l2, h1, h2, h-1, sobolev, relative-fft, relative-sobolev and residual, plus any of those or of bsp,
+    fft and mmd, as in mse+bsp. A term of your own is package.module:function.
     """
     mu: NonNegativeFloat = 1.0
     """The weight of the loss's terms after the first."""
@@ -145,7 +148,7 @@ class Training(Architecture):
     this.
     """
     augment: bool = True
-    """Show each 2-D window under a random symmetry of its equation."""
+    """Show each window under a random symmetry of its equation."""
     validation: NonNegativeInt | None = None
     """Trajectories for the validation error. By default a tenth of those not held out."""
     held_out: NonNegativeInt | None = None
@@ -154,15 +157,38 @@ class Training(Architecture):
     """For the initial weights and the windows."""
 
     @property
+    def terms(self) -> list[str]:
+        """The names of the loss's terms."""
+        return self.loss.split("+")
+
+    @property
     def window_frames(self) -> int:
+        """The frames that go in, and all that a rollout gives."""
         return self.in_steps + self.rollout * self.out_steps
+
+    @property
+    def labels_needed(self) -> int:
+        """The fewest true frames that must follow a history. The residual judges the frames that have none."""
+        if "residual" not in self.terms:
+            return self.rollout * self.out_steps
+        return 0 if set(self.terms) == {"residual"} else 1
+
+    def frames_read(self, available: int) -> int:
+        """The length of a training window.
+
+        Args:
+            available: The frames of a trajectory.
+        """
+        return min(self.window_frames, available) if self.labels_needed else self.in_steps
 
     @field_validator("loss")
     @classmethod
     def _names_known_terms(cls, loss: str) -> str:
-        terms = [term.strip() for term in loss.lower().split("+")]
-        if unknown := [term for term in terms if term not in LEADING_LOSSES + ADDED_LOSSES]:
-            raise ValueError(f"unknown term {unknown[0]!r}; choose from {', '.join(LEADING_LOSSES + ADDED_LOSSES)}")
+        terms = [term.strip() for term in loss.split("+")]
+        terms = [term if is_reference(term) else term.lower() for term in terms]
+        for term in terms:
+            if term not in (*LEADING_LOSSES, *ADDED_LOSSES, CUSTOM) and not is_reference(term):
+                raise ValueError(f"unknown term {term!r}; choose from {', '.join(LEADING_LOSSES + ADDED_LOSSES)}")
         if terms[0] in ADDED_LOSSES:
             raise ValueError(f"{terms[0]} is blind to part of the error, so it follows another term: mse+{terms[0]}")
         return "+".join(terms)
@@ -176,6 +202,13 @@ PRESET_RECIPES: dict[str, dict[str, Any]] = {
 }
 """Where a preset's datasets change the Fourier models' defaults."""
 
+FINER_NETWORKS: tuple[dict[str, int], ...] = (
+    {"width": 20, "layers": 4, "modes": 12, "latent_grid": 32},
+    {"width": 16, "layers": 4, "modes": 16, "latent_grid": 48},
+    {"width": 10, "layers": 4, "modes": 31, "latent_grid": 64},
+)
+"""What an FNO's default sizes go on to while its latent grid cuts off too much. Each has 10 to 16 million weights."""
+
 _STEPWISE = {"in_steps": 1, "out_steps": 1, "loss": "mse", "learning_rate": 2e-3, "clip": 1.0}
 MODEL_RECIPES: dict[str, dict[str, Any]] = {
     "dcnn": _STEPWISE | {"width": 32, "layers": 2},
@@ -183,5 +216,6 @@ MODEL_RECIPES: dict[str, dict[str, Any]] = {
     "lstm": _STEPWISE | {"width": 128, "layers": 2, "in_steps": 4, "batch_size": 64},
     "node": _STEPWISE | {"width": 32, "layers": 1},
     "mp-node": _STEPWISE | {"width": 32, "layers": 1, "rollout": 4, "pushforward": False, "penalty": 10.0},
+    CUSTOM: {"out_steps": 10, "learning_rate": 2e-3, "clip": 1.0},
 }
 """The other models' defaults."""

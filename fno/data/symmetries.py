@@ -1,58 +1,123 @@
-"""The symmetries of a 2-D equation, which turn one trajectory into many."""
+"""The symmetries of a dataset's equation, which turn one trajectory into many."""
 
-import itertools
-from typing import NamedTuple
+import logging
 
 import torch
 from torch import Tensor
 
+from torch_cfd.equations.base import Equation
+from torch_cfd.equations.symmetries import Symmetry
+from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
 
+logger = logging.getLogger(__name__)
 
-class Reflection(NamedTuple):
-    """One of the square's eight: reverse x, reverse y, and then swap them."""
-
-    reverse_x: bool
-    reverse_y: bool
-    swap: bool
-
-    def __call__(self, fields: Tensor, velocity: bool) -> Tensor:
-        """`fields` is (..., channel, nx, ny): a vorticity or a velocity, and then scalars."""
-        signs = torch.ones(fields.shape[-3], 1, 1, dtype=fields.dtype)
-        for component, (axis, reverse) in enumerate(((-2, self.reverse_x), (-1, self.reverse_y))):
-            if reverse:
-                fields = fields.flip(axis).roll(1, axis)
-                signs[component if velocity else 0] *= -1
-        if self.swap and not velocity:
-            signs[0] *= -1
-        fields = fields * signs
-        if self.swap and velocity:
-            fields = fields[..., [1, 0, *range(2, len(signs))], :, :]
-        return fields.mT if self.swap else fields
+SAME_SOURCE = 1 - 1e-10
+"""A source is unchanged if its correlation with its image is at least this."""
+SAME_TENDENCY = 1e-6
+"""Relative. A forcing that depends on the state or the time must commute with a symmetry to this accuracy."""
+CHECKED_TIMES = 5
+STEADY_FORCINGS = ("kolmogorov", "diagonal-wave")
 
 
 class Symmetries:
-    """The reflections and grid shifts that leave a dataset's forcing unchanged. Only the identity without an
-    equation.
+    """Those of an equation's declared symmetries, joined to shifts by whole cells, that leave its forcing unchanged.
+
+    Args:
+        data: A dataset that states its equation.
+
+    Attributes:
+        shifts: Pairs of a symmetry and the shifts (shift, axis) that may follow it.
     """
 
     def __init__(self, data: Dataset) -> None:
-        physics, source = data.physics, data.source
-        self.velocity = "velocity" in data.fields
-        self.shifts = {Reflection(False, False, False): torch.zeros((1, 2), dtype=torch.long)}
-        if physics is None or (source is None and physics.forcing in ("kolmogorov", "diagonal-wave")):
-            return
-        source = torch.zeros((data.channels, *data.shape)) if source is None else source.reshape(-1, *data.shape)
-        isotropic, square = not (physics.beta or any(physics.mean_flow)), len({*zip(data.shape, data.length)}) == 1
-        for reflection in itertools.starmap(Reflection, itertools.product((False, True), repeat=3)):
-            if (isotropic or not any(reflection)) and (square or not reflection.swap):
-                reflected = torch.fft.rfft2(reflection(source, self.velocity))
-                overlap = torch.fft.irfft2(torch.fft.rfft2(source) * reflected.conj(), data.shape).sum(0)
-                if len(matches := (overlap >= (1 - 1e-10) * source.square().sum()).nonzero()):
-                    self.shifts[reflection] = matches
+        self.shifts: list[tuple[Symmetry, Tensor]] = []
+        flow = data.equation()
+        forcing = data.physics.forcing if data.physics else "none"
+        stored = data.source
+        if stored is None and forcing in STEADY_FORCINGS:
+            return  # the stored grid cannot hold the source, so nothing shows what keeps it
+        source = torch.zeros(flow.field_shape) if stored is None else stored
+        source = source.reshape(-1, *data.shape).double()
+        for symmetry in flow.symmetry_group():
+            shifts = _shifts_between(symmetry(source), source)
+            if not flow.homogeneous:
+                shifts = _zero_among(shifts)
+            if len(shifts):
+                self.shifts.append((symmetry, shifts))
+        is_in_the_file = stored is not None and len(flow.forcings) == 1
+        # Random stirring is another draw of the same process under any symmetry.
+        if flow.forcings and not is_in_the_file and forcing != "random-ring":
+            self._keep_those_of_the_whole_forcing(flow, data)
 
     def apply(self, fields: Tensor, pick: float) -> Tensor:
-        """The one that `pick`, in [0, 1), selects, on fields (..., channel, nx, ny)."""
+        """Transform fields by one of the symmetries.
+
+        Args:
+            fields: (..., channel, *space).
+            pick: A number in [0, 1) that selects it.
+        """
+        if not self.shifts:
+            return fields
         index, rest = divmod(pick * len(self.shifts), 1)
-        reflection, shifts = list(self.shifts.items())[int(index)]
-        return reflection(fields, self.velocity).roll(shifts[int(rest * len(shifts))].tolist(), (-2, -1))
+        symmetry, shifts = self.shifts[int(index)]
+        return _shifted(symmetry(fields), shifts[int(rest * len(shifts))])
+
+    def _keep_those_of_the_whole_forcing(self, flow: Equation, data: Dataset) -> None:
+        """An equation's class may bring a forcing that the file does not hold as a source. Try it on a frame."""
+        frame = data.read(0, -1, gaps=True).nan_to_num().double().reshape(-1, *data.shape)
+        times = torch.linspace(data.times[0], data.times[-1], CHECKED_TIMES).tolist()
+
+        def sources(field: Tensor) -> Tensor:
+            state = flow.to_state(field.reshape(flow.field_shape))
+            return flow.grid.to_physical(torch.stack([flow.source(time, state).expand_as(state) for time in times]))
+
+        plain = sources(frame)
+
+        def commutes(symmetry: Symmetry, cells: Tensor) -> bool:
+            miss = sources(_shifted(symmetry(frame), cells)) - _shifted(symmetry(plain), cells)
+            return bool(miss.norm() <= SAME_TENDENCY * plain.norm())
+
+        kept = []
+        for symmetry, shifts in self.shifts:
+            # The first shifts and the last move by the least that they can, which no pattern survives by chance.
+            if all(commutes(symmetry, cells) for cells in (*shifts[:2], shifts[-1])):
+                kept.append((symmetry, shifts))
+            elif not shifts[0].any() and commutes(symmetry, shifts[0]):
+                kept.append((symmetry, shifts[:1]))
+        self.shifts = kept
+
+
+def symmetries_of(data: Dataset, required: bool = False) -> Symmetries | None:
+    """A dataset's symmetries, or None if its equation is unknown.
+
+    Args:
+        data: The dataset.
+        required: Raise, and do not just warn, if the file names a user's equation whose class is not at hand.
+    """
+    if data.physics is None:
+        return None
+    try:
+        data.equation()
+    except InputError as error:
+        if required:
+            raise
+        logger.warning("the windows are not augmented, because %s", error)
+        return None
+    return Symmetries(data)
+
+
+def _shifts_between(image: Tensor, source: Tensor) -> Tensor:
+    """The shifts (shift, axis) that take `image` to `source`, both (channel, *space)."""
+    axes = tuple(range(1, source.ndim))
+    product = torch.fft.rfftn(source, dim=axes) * torch.fft.rfftn(image, dim=axes).conj()
+    overlap = torch.fft.irfftn(product, source.shape[1:]).sum(0)
+    return (overlap >= SAME_SOURCE * source.square().sum()).nonzero()
+
+
+def _zero_among(shifts: Tensor) -> Tensor:
+    return shifts[~shifts.any(1)]
+
+
+def _shifted(fields: Tensor, cells: Tensor) -> Tensor:
+    return fields.roll(cells.tolist(), tuple(range(-len(cells), 0)))

@@ -1,124 +1,243 @@
-"""Split a dataset by trajectory, and read windows of it one batch at a time."""
+"""Read windows of a dataset: a history, and the future that follows it."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fno.data.symmetries import Symmetries
-from fno.models import Forecaster
-from fno.settings import FOURIER_MODELS, Training
+from fno.data.seen import unseen
+from fno.data.splits import Samples, Span, split
+from fno.data.symmetries import Symmetries, symmetries_of
+from fno.settings import Training
 from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
 
+__all__ = ["TrainingWindows", "Window", "Windows", "batch_size", "first_windows", "split", "unseen"]
+
 BATCH_POINTS = 2**15
+LARGEST_BATCH = 8
+SCAN_POINTS = 2**22
 CACHE_BYTES = 2**27
 """A dataset up to this size stays in memory. Any other is read a window at a time."""
-
-
-class Split(NamedTuple):
-    training: list[int]
-    validation: list[int]
-    held_out: list[int]
-
-
-def split(data: Dataset, validation: int | None = None, held_out: int | None = None) -> Split:
-    """The file's distinct trajectories in order. Consecutive pieces of one run get a gap between the parts."""
-    rows = np.sort(np.unique(data.trajectories, return_index=True)[1]).tolist()
-    total, gap = len(rows), int(data.attributes.get("consecutive", 0))
-    held_out = min(16, max(1, total // 10)) if held_out is None else held_out
-    validation = (total - held_out) // 10 if validation is None else validation
-    end = total - held_out - gap * bool(held_out)
-    training = end - validation - gap * bool(validation)
-    if training < 1:
-        raise InputError(
-            f"{data.path} has {total} distinct trajectories, too few to train on after {validation} for "
-            f"validation and {held_out} held out"
-        )
-    return Split(rows[:training], rows[end - validation : end], rows[total - held_out :])
-
-
-class Unseen(list[int]):
-    """Rows of a dataset, which are new to a model from the frame `start` on."""
-
-    start = 0
-
-
-def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> Unseen:
-    """The samples that played no part in the model's training, after checking that it fits the data."""
-    config = model.config
-    if len(data.shape) != config.ndim or data.channels != config.channels:
-        raise InputError(
-            f"the model takes {config.channels} field(s) in {config.ndim}-D, and {data.path} has {data.channels} in "
-            f"{len(data.shape)}-D"
-        )
-    if config.model not in FOURIER_MODELS and data.shape != config.shape:
-        raise InputError(f"this {config.model} runs on the grid {config.shape}, and {data.path} has {data.shape}")
-    if len(data.times) < config.in_steps:
-        raise InputError(f"the model takes {config.in_steps} frames, and {data.path} has {len(data.times)}")
-    if len(data.times) > 1 and abs(data.spacing / config.spacing - 1) > 1e-4:
-        raise InputError(
-            f"the model was trained on a frame spacing of {config.spacing:g}, and {data.path} declares {data.spacing:g}"
-        )
-    if config.divergence_free and not np.isclose(data.length[0] / data.length[1], config.length[0] / config.length[1]):
-        raise InputError(f"the model was trained on a box of {config.length}, and {data.path} has {data.length}")
-    if most is not None and most < 1:
-        raise InputError(f"samples must be at least 1; got {most}")
-    rows = np.flatnonzero(~np.isin(data.trajectories, model.provenance.get("seen", []))).tolist()
-    if not rows:
-        raise InputError(
-            f"the model was trained on every trajectory of {data.path}. Generate others with another --seed."
-        )
-    return Unseen(rows[:most])
+MARGIN_DIVISOR = 5
+"""Frames near a trajectory's ends lie in few windows, so its first and last window also stand for the fifth of a
+window's length that lies beyond them.
+"""
+PARTS = ("training", "validation", "held_out")
 
 
 def batch_size(data: Dataset) -> int:
-    """Trajectories per call of a model in inference."""
-    return max(1, min(8, BATCH_POINTS // math.prod(data.shape)))
+    """Trajectories per call of a model in inference.
+
+    Args:
+        data: The dataset.
+    """
+    return max(1, min(LARGEST_BATCH, BATCH_POINTS // math.prod(data.shape)))
+
+
+def read_whole(data: Dataset, row: int, start: int, stop: int) -> Tensor:
+    """`Dataset.read`, with the reason why a network cannot take a gap.
+
+    Args:
+        data: The dataset.
+        row: Its sample.
+        start: The first frame.
+        stop: The frame after the last.
+    """
+    frames = data.read(row, start, stop, gaps=True)
+    if frames.sum().isnan() and frames.isnan().any():  # the sum is the quicker test
+        frame = start + int(frames.isnan().flatten(1).any(1).nonzero()[0])
+        raise InputError(
+            f"{data.path} has gaps (NaN), as in frame {frame} of sample {row}. A network needs whole frames: fill "
+            "the gaps, or import only samples and frames that have none."
+        )
+    return frames
+
+
+def require_no_gaps(data: Dataset, spans: Sequence[Span]) -> None:
+    """Refuse a gap now, and not when a random window first meets it.
+
+    Args:
+        data: The dataset.
+        spans: The frames that will be read.
+    """
+    if "spectral_tail" in data.file:  # our solver wrote it, and leaves none
+        return
+    block = max(1, SCAN_POINTS // (data.channels * math.prod(data.shape)))
+    for row, start, stop in spans:
+        for first in range(start, stop, block):
+            read_whole(data, row, first, min(first + block, stop))
 
 
 def first_windows(
     data: Dataset, rows: Sequence[int], in_steps: int, out_steps: int = 0, start: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """(history, future) from the start of each trajectory."""
-    frames = torch.stack([data.read(row, start, start + in_steps + out_steps) for row in rows])
+    """One window of each of some samples: (history, future), each (row, time, [channel,] *space).
+
+    Args:
+        data: The dataset.
+        rows: Its samples.
+        in_steps: Frames of the history.
+        out_steps: Frames of the future, as far as the file has them.
+        start: The first frame: for the rows that `unseen` gave, their `start`.
+    """
+    frames = torch.stack([read_whole(data, row, start, start + in_steps + out_steps) for row in rows])
     return frames[:, :in_steps], frames[:, in_steps:]
 
 
+class Windows(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """Every window of one part of a dataset, as pairs (history, future), each (time, [channel,] *space).
+
+    The parts are those of `fno.train`. It works in a `DataLoader` with any number of workers, which give equal items.
+
+    Args:
+        path: The dataset.
+        in_steps: Frames of a history.
+        out_steps: Frames of a future. 0 gives histories with no labels.
+        split: "training", "validation" or "held_out".
+        augment: Show each window under a random symmetry of its equation, drawn anew by `set_epoch`.
+            By default only those for training.
+        validation: Trajectories for validation, as in `fno.train`.
+        held_out: Trajectories that are held out, as in `fno.train`.
+        seed: For the symmetries.
+        dtype: Of the items.
+    """
+
+    def __init__(
+        self,
+        path: Path | str,
+        in_steps: int = 10,
+        out_steps: int = 10,
+        split: str = "training",
+        *,
+        augment: bool | None = None,
+        validation: int | None = None,
+        held_out: int | None = None,
+        seed: int = 0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        part = split.replace("-", "_")
+        if part not in PARTS:
+            raise InputError(f"split must be one of {', '.join(PARTS)}; got {split!r}")
+        if out_steps < 0:
+            raise InputError(f"out_steps must not be negative; got {out_steps}")
+        settings = Training(in_steps=in_steps, validation=validation, held_out=held_out, seed=seed)
+        self.path = Path(path).absolute()
+        self.in_steps = in_steps
+        self.out_steps = out_steps
+        self.seed = seed
+        self.dtype = dtype
+        self._epoch = torch.zeros((), dtype=torch.long).share_memory_()  # so that persistent workers see it change
+        self._opened: tuple[int, Dataset] | None = None
+        with Dataset(path) as data:
+            require_room(data, in_steps, out_steps)
+            parts = Samples(data).split(settings.validation, settings.held_out, in_steps + out_steps)
+            self.spans: list[Span] = getattr(parts, part)
+            require_no_gaps(data, self.spans)
+            wanted = part == "training" if augment is None else augment
+            self._symmetries = symmetries_of(data, required=bool(augment)) if wanted else None
+        counts = [span.stop - span.start - in_steps - out_steps + 1 for span in self.spans]
+        self._firsts = np.cumsum([0, *counts])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Draw other symmetries, as `DistributedSampler.set_epoch` draws another order.
+
+        Args:
+            epoch: The number of the epoch that is about to start.
+        """
+        self._epoch.fill_(epoch)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        index = range(len(self))[index]
+        number = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        span = self.spans[number]
+        start = span.start + index - int(self._firsts[number])
+        frames = _read(self._data(), span.row, start, start + self.in_steps + self.out_steps, self.dtype)
+        if self._symmetries is not None:
+            pick = np.random.default_rng([self.seed, int(self._epoch), index]).random()
+            frames = self._symmetries.apply(frames, pick)
+        frames = frames.squeeze(1)
+        return frames[: self.in_steps], frames[self.in_steps :]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": None}
+
+    def _data(self) -> Dataset:
+        """Each process opens the file itself, since an HDF5 handle survives neither a fork nor pickling."""
+        if self._opened is None or self._opened[0] != os.getpid():
+            self._opened = (os.getpid(), Dataset(self.path))
+        return self._opened[1]
+
+
 class Window(NamedTuple):
-    """A trajectory, and two numbers in [0, 1) that select a piece of it and a symmetry."""
+    """The sample `row` from the frame `start` on, under the `symmetry` that a number in [0, 1) selects."""
 
     row: int
-    start: float
+    start: int
     symmetry: float
 
 
 class TrainingWindows:
-    """The batch of any step follows from the seed alone, so training can resume anywhere, on any number of
-    processes.
+    """The batches of `fno.train`. Each follows from the seed and its step alone, so training can resume anywhere, on
+    any number of processes.
+
+    Args:
+        data: The dataset.
+        spans: Its frames for training.
+        settings: The numbers of frames and windows, the batch size, the seed and whether to augment.
+        dtype: Of the batches.
     """
 
-    def __init__(self, data: Dataset, rows: Sequence[int], settings: Training) -> None:
-        self.data, self.rows, self.settings = data, np.repeat(rows, settings.windows or 1), settings
-        self.symmetries = Symmetries(data) if settings.augment and len(data.shape) == 2 else None
-        self.steps_per_epoch = -(-len(self.rows) // settings.batch_size)
-        self._order = (-1, np.empty(0))
-        self._cache: dict[int, Tensor] = {}
+    def __init__(
+        self, data: Dataset, spans: Sequence[Span], settings: Training, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.data = data
+        self.spans = spans
+        self.settings = settings
+        self.dtype = dtype
+        self.length = settings.frames_read(len(data.times))
+        self.symmetries: Symmetries | None = symmetries_of(data) if settings.augment else None
+        self._draws = np.repeat(np.arange(len(spans)), settings.windows or 1)
+        self.per_epoch = len(self._draws)
+        self.steps_per_epoch = math.ceil(self.per_epoch / settings.batch_size)
+        self._epoch = -1
+        self._order = self._draws
+        points = data.samples * len(data.times) * data.channels * math.prod(data.shape)
+        self._cache: dict[int, Tensor] | None = {} if points * dtype.itemsize <= CACHE_BYTES else None
 
     def batch(self, step: int) -> list[Window]:
-        epoch, position = divmod(step, self.steps_per_epoch)
-        if self._order[0] != epoch:
-            self._order = (epoch, np.random.default_rng([self.settings.seed, epoch]).permutation(self.rows))
+        """The windows of one update.
+
+        Args:
+            step: Its number, counted over all epochs.
+        """
+        seed = self.settings.seed
         size = self.settings.batch_size
-        rows = self._order[1][position * size : (position + 1) * size].tolist()
-        picks = np.random.default_rng([self.settings.seed, step, 1]).random((2, len(rows))).tolist()
-        return list(map(Window, rows, *picks))
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([seed, epoch]).permutation(self._draws)
+        spans = [self.spans[number] for number in self._order[position * size : (position + 1) * size]]
+        places, symmetries = np.random.default_rng([seed, step, 1]).random((2, len(spans))).tolist()
+        return [
+            Window(span.row, self._start(span, place), symmetry)
+            for span, place, symmetry in zip(spans, places, symmetries)
+        ]
 
     def read(self, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
-        """(history, future), each (batch, time, channel, *space)."""
+        """(history, future), each (batch, time, channel, *space). The future has only the frames with labels.
+
+        Args:
+            windows: Some of a `batch`.
+        """
         frames = torch.stack([self._frames(window) for window in windows])
         return frames[:, : self.settings.in_steps], frames[:, self.settings.in_steps :]
 
@@ -126,17 +245,36 @@ class TrainingWindows:
         """The first epoch's batches."""
         return (self.read(self.batch(step)) for step in range(self.steps_per_epoch))
 
-    def _frames(self, window: Window) -> Tensor:
-        data, length = self.data, self.settings.window_frames
-        # Frames near a trajectory's ends lie in few windows, so the first and the last window count more often.
-        last, margin = len(data.times) - length, length // 5
-        start = min(max(int(window.start * (last + 1 + 2 * margin)) - margin, 0), last)
-        trajectory_bytes = 4 * len(data.times) * data.channels * math.prod(data.shape)
-        if window.row not in self._cache and data.samples * trajectory_bytes <= CACHE_BYTES:
-            self._cache[window.row] = self._read(window.row, 0, len(data.times))
-        whole = self._cache.get(window.row)
-        frames = self._read(window.row, start, start + length) if whole is None else whole[start : start + length]
-        return self.symmetries.apply(frames, window.symmetry) if self.symmetries else frames
+    def _start(self, span: Span, place: float) -> int:
+        """The first frame of the window that `place`, in [0, 1), selects."""
+        last = span.stop - span.start - self.length
+        margin = self.length // MARGIN_DIVISOR
+        start = int(place * (last + 1 + 2 * margin)) - margin
+        return span.start + min(max(start, 0), last)
 
-    def _read(self, row: int, start: int, stop: int) -> Tensor:
-        return self.data.read(row, start, stop).float().reshape(stop - start, -1, *self.data.shape)
+    def _frames(self, window: Window) -> Tensor:
+        row, start, symmetry = window
+        if self._cache is None:
+            frames = _read(self.data, row, start, start + self.length, self.dtype)
+        else:
+            if row not in self._cache:
+                self._cache[row] = _read(self.data, row, 0, len(self.data.times), self.dtype)
+            frames = self._cache[row][start : start + self.length]
+        return frames if self.symmetries is None else self.symmetries.apply(frames, symmetry)
+
+
+def require_room(data: Dataset, in_steps: int, out_steps: int) -> None:
+    """Refuse a window that is longer than the trajectories.
+
+    Args:
+        data: The dataset.
+        in_steps: Frames of the history.
+        out_steps: Frames of the future.
+    """
+    frames = len(data.times)
+    if in_steps + out_steps > frames:
+        raise InputError(f"{in_steps} frames in and {out_steps} out do not fit the {frames} of {data.path}")
+
+
+def _read(data: Dataset, row: int, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+    return read_whole(data, row, start, stop).to(dtype).reshape(stop - start, -1, *data.shape)

@@ -1,102 +1,125 @@
-"""Run a trained model on a dataset."""
+"""Write a model's forecasts as a dataset."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fno.data.windows import batch_size, first_windows, unseen
+from fno.data.windows import batch_size, first_windows
 from fno.evaluation.rollouts import require_frames, rollout_blocks
-from fno.io import model_files
-from fno.models import Forecaster
-from torch_cfd._support import cluster
+from fno.evaluation.scores import warn_of
+from fno.evaluation.subject import ModelLike, subject_of
 from torch_cfd._support.files import require_distinct
+from torch_cfd._support.jobs import Job
 from torch_cfd._support.memory import require_memory
-from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.storage import Blueprint, Dataset, Piece, fill
 
+logger = logging.getLogger(__name__)
 
-@torch.no_grad()
-def forecast_errors(model: Forecaster, data: Dataset, rows: Sequence[int]) -> dict[str, Tensor]:
-    """Relative L² errors of each trajectory's first window: at the final frame, over all frames, and of repeating
-    the input.
-    """
-    config, device, batches = model.config, next(model.parameters()).device, []
-    if len(data.times) < config.in_steps + config.out_steps:
-        raise InputError(
-            f"the model maps {config.in_steps} frames to {config.out_steps}, and {data.path} has only {len(data.times)}"
-        )
-    size = batch_size(data)
-    for first in range(0, len(rows), size):
-        history, future = (
-            part.to(device)
-            for part in first_windows(data, rows[first : first + size], config.in_steps, config.out_steps)
-        )
-        prediction, dims = model(history), future.ndim - 2
-        final, repeated = (relative_error(frames[:, -1], future[:, -1], dims) for frames in (prediction, history))
-        batches.append(torch.stack([final, relative_error(prediction, future, dims + 1), repeated]).cpu())
-    return dict(zip(("error", "all_frames_error", "persistence_error"), torch.cat(batches, 1)))
+BYTES_PER_VALUE = 64
+"""Of a forecast in the making: its spectra, their transforms and its copy for the file."""
 
 
 def predict(
-    model_folder: Path,
-    data_path: Path,
-    out: Path,
+    model: ModelLike,
+    data: Path | str,
+    out: Path | str,
     out_steps: int | None = None,
     samples: int | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     overwrite: bool = False,
     rollout: int | None = None,
-) -> None:
-    """Write the model's forecasts from the first frames of the trajectories that it has not seen.
+    *,
+    other_physics: bool = False,
+    in_steps: int | None = None,
+    factory: str | None = None,
+) -> Path:
+    """Write a model's forecasts from the first frames of the trajectories that it has not seen, and return `out`.
 
-    They span its horizon in `out_steps` frames, or are a `rollout` of that many frames at the data's spacing.
+    Args:
+        model: Any module from history to future, or a model folder.
+        data: The dataset.
+        out: The dataset to write.
+        out_steps: Frames over the model's horizon. By default as in training.
+        samples: At most this many trajectories.
+        device: Where to move the model. By default a module stays where it is.
+        overwrite: Do the work again, and replace `out`.
+        rollout: Feed the model its own output, for this many frames at the data's spacing.
+        other_physics: Go on even if the data's box, equation or forcing is not that of the model's training.
+        in_steps: The frames that a module takes, if `train`, `load` or `wrap` has not described it.
+        factory: "package.module:factory", if the folder holds a user's own network.
     """
+    out = Path(out)
     if rollout is not None:
         require_frames(rollout)
-    require_distinct(out, data_path, model_folder / model_files.MODEL_FILE)
-    model = model_files.load(model_folder, device)
-    with Dataset(data_path) as data:
-        rows = unseen(model, data, samples)
-        job = {
-            "command": "predict",
-            "model": model_files.fingerprint(model_folder),
-            "data": data.fingerprint,
-            "out_steps": out_steps,
-            "rollout": rollout,
-            "samples": len(rows),
-        }
-        offsets = model.config.spacing * np.arange(1, rollout + 1) if rollout else model.offsets(out_steps)
-        held = model.config.out_steps if rollout else len(offsets)
-        require_memory(64 * held * data.channels * math.prod(data.shape), f"a forecast of {held} frames")
-        blueprint = forecast_blueprint(data, rows, job, model.config.in_steps - 1, offsets, data.dtype)
+        if out_steps is not None:
+            raise InputError("a --rollout keeps the data's spacing, so it takes no --out-steps")
+    with Dataset(data) as dataset:
+        subject = subject_of(model, dataset, samples, device, in_steps, factory)
+        require_distinct(out, dataset.path, *subject.files)
+        if subject.differences and not other_physics:
+            raise InputError(
+                f"the model was trained on another flow than {dataset.path} holds: {'; '.join(subject.differences)}. "
+                "Pass --other-physics to forecast it all the same."
+            )
+        warn_of(subject.differences, dataset)
+        forecaster = subject.model
+        config = forecaster.config
+        rows = subject.rows
 
-        @torch.no_grad()
+        held = config.out_steps if rollout else forecaster.checked_steps(out_steps)
+        values = held * dataset.channels * math.prod(dataset.shape)
+        require_memory(BYTES_PER_VALUE * values, f"a forecast of {held} frames")
+        offsets = config.spacing * np.arange(1, rollout + 1) if rollout else forecaster.offsets(out_steps)
+        job = Job.of(
+            command="predict",
+            data=dataset.fingerprint_of(rows),
+            out_steps=out_steps,
+            rollout=rollout,
+            samples=len(rows),
+            start=rows.start or None,
+            **subject.identity(),
+        )
+        blueprint = forecast_blueprint(dataset, rows, job, rows.start + config.in_steps - 1, offsets, dataset.dtype)
+
         def compute(members: list[int]) -> Iterator[Piece]:
-            history, _ = first_windows(data, [rows[member] for member in members], model.config.in_steps)
-            arrays, history, done = {"initial": history[:, -1].numpy()}, history.to(device), 0
-            for future in rollout_blocks(model, history, rollout) if rollout else [model(history, out_steps)]:
+            history, _ = first_windows(dataset, [rows[member] for member in members], config.in_steps, 0, rows.start)
+            initial = {"initial": history[:, -1].numpy()}
+            history = history.to(forecaster.device)
+            done = 0
+            for future in rollout_blocks(forecaster, history, rollout) if rollout else [forecaster(history, out_steps)]:
                 if not future.isfinite().all():
                     raise ReportedError(
                         f"the forecast is not finite by frame {done + future.shape[1]}. Ask for fewer frames, and "
                         "pass --overwrite."
                     )
-                yield Piece(members, done, arrays | blueprint.split(future))
-                arrays, done = {}, done + future.shape[1]
+                yield Piece(members, done, blueprint.split(future) if done else initial | blueprint.split(future))
+                done += future.shape[1]
 
-        if fill(out, blueprint, compute, batch_size(data), "predict", overwrite):
-            cluster.say(f"Wrote {len(rows)} forecasts to {out}.")
+        with forecaster.inference():
+            if fill(out, blueprint, compute, batch_size(dataset), "predict", overwrite):
+                logger.info("Wrote %d forecasts to %s.", len(rows), out)
+    return out
 
 
 def forecast_blueprint(
-    data: Dataset, rows: Sequence[int], job: dict[str, Any], last_input: int, offsets: np.ndarray, dtype: str
+    data: Dataset, rows: Sequence[int], job: Job | Mapping[str, Any], last_input: int, offsets: np.ndarray, dtype: str
 ) -> Blueprint:
-    """A dataset of future frames, with `initial`, the last input frame, and its time."""
+    """The layout of a dataset of future frames, with `initial`, the last input frame, and its time.
+
+    Args:
+        data: The dataset that holds the histories.
+        rows: Its samples.
+        job: What the file records of the work that makes it.
+        last_input: The position in `data` of the last input frame.
+        offsets: The times of the future frames, counted from that one.
+        dtype: float32 or float64.
+    """
     start = float(data.times[last_input])
     blueprint = data.blueprint(job, rows, (start + offsets).tolist(), dtype)
     blueprint.attributes["initial_time"] = start

@@ -10,23 +10,35 @@ from torch import Tensor, nn
 
 from fno.losses.fields import FourierLoss
 from fno.losses.objective import FFT_CUTOFF
-from fno.training.loop import update
+from fno.models import seeded
+from fno.training.updates import update
 
-POINTS, WIDTH, LAYERS, STEPS = 200, 256, 6, 60_000
+POINTS = 200
+WIDTH = 256
+LAYERS = 6
+STEPS = 60_000
 RECORDS = 120
 COOL_DOWN = 0.1
 """The share of the steps over which the rate falls to zero, so that the last error is not Adam's jitter."""
 WAVENUMBERS = range(5, 51, 5)
+AMPLITUDES = (0.08, 1.2)
+"""They rise evenly over the first half of the wavenumbers, and fall again over the second."""
 
 
 def amplitude_loss(prediction: Tensor, target: Tensor) -> Tensor:
-    """The paper's 1-D form of BSP: amplitudes of the unitary transform, with no shells and ε = 1."""
-    predicted, true = (torch.fft.rfft(values, norm="ortho").abs() + 1 for values in (prediction, target))
+    """The paper's 1-D form of BSP: amplitudes of the unitary transform, with no shells and ε = 1.
+
+    Args:
+        prediction: (..., point).
+        target: The same shape.
+    """
+    predicted = torch.fft.rfft(prediction, norm="ortho").abs() + 1
+    true = torch.fft.rfft(target, norm="ortho").abs() + 1
     return (1 - predicted / true).square().mean()
 
 
 class Fit(NamedTuple):
-    """Adam on the mean squared error, plus `mu` times `term`."""
+    """Adam at the learning `rate` on the mean squared error, plus `mu` times `term`."""
 
     term: Callable[[Tensor, Tensor], Tensor] | None = None
     mu: float = 0
@@ -42,17 +54,26 @@ FITS = {
 
 
 def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
-    """The mean squared error after every `steps`/`RECORDS` steps. The seed sets the phases and the first weights."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    """The mean squared error after every `steps`/`RECORDS` steps.
+
+    Args:
+        label: A name from `FITS`.
+        seed: For the phases and the first weights.
+        steps: Of Adam.
+        device: Where to train.
+    """
+    with seeded(seed):
         phases = 2 * math.pi * torch.rand(len(WAVENUMBERS))
-        layers = [nn.Linear(*sizes) for sizes in pairwise([1, *[WIDTH] * (LAYERS - 1), 1])]
-    network = nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU(inplace=True))))[:-1].to(device)
-    x, rising = torch.arange(POINTS)[:, None] / POINTS, torch.linspace(0.08, 1.2, len(WAVENUMBERS) // 2)
+        network = _network().to(device)
+    x = torch.arange(POINTS)[:, None] / POINTS
     waves = torch.sin(2 * math.pi * torch.tensor(WAVENUMBERS) * x + phases)
-    x, target = x.to(device), (waves @ torch.cat([rising, rising.flip(0)])).view(1, 1, -1).to(device)
-    (term, mu, rate), errors = FITS[label], []
+    rising = torch.linspace(*AMPLITUDES, len(WAVENUMBERS) // 2)
+    target = (waves @ torch.cat([rising, rising.flip(0)])).view(1, 1, -1).to(device)
+    x = x.to(device)
+
+    term, mu, rate = FITS[label]
     optimizer = torch.optim.Adam(network.parameters(), rate, fused=True)
+    errors = []
     for step in range(steps + 1):
         prediction = network(x).view_as(target)
         error = nn.functional.mse_loss(prediction, target)
@@ -61,3 +82,10 @@ def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
         loss = error + mu * term(prediction, target) if term else error
         update(optimizer, loss, min(1, (1 - step / steps) / COOL_DOWN))
     return errors
+
+
+def _network() -> nn.Sequential:
+    network = nn.Sequential()
+    for inputs, outputs in pairwise([1, *[WIDTH] * (LAYERS - 1)]):
+        network.extend([nn.Linear(inputs, outputs), nn.ReLU(inplace=True)])
+    return network.append(nn.Linear(WIDTH, 1))

@@ -4,19 +4,30 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch_cfd.runs.presets import PRESETS
-from torch_cfd.runs.settings import Flow
+from torch_cfd.runs.settings import RunSettings
 
 
 class Variant(NamedTuple):
+    """The `changes` to a study's training settings, and the most `seeds` to run with them."""
+
     changes: dict[str, Any]
     seeds: int = 3
 
 
 @dataclass(frozen=True)
 class Study:
-    """Train every variant on one dataset, and roll it out for `frames`. The first is the baseline of the others."""
+    """Train every variant on one dataset, and roll it out.
 
-    flow: Flow
+    Args:
+        settings: What the dataset holds.
+        samples: Its trajectories.
+        training: The settings that all variants share.
+        variants: By label. The first is the baseline of the others.
+        frames: The length of a rollout.
+        columns: The table's: names from `LABELS`, or "shared" for the log-spectrum error over the baseline's.
+    """
+
+    settings: RunSettings
     samples: int
     training: dict[str, Any]
     variants: dict[str, Variant]
@@ -33,47 +44,79 @@ def _bsp_with(eps: float, mu: float) -> tuple[str, Variant]:
 
 
 _KURAMOTO_SIVASHINSKY = Study(
-    PRESETS["kuramoto-sivashinsky"].flow.but(frames=6250),
-    64,
-    {"model": "lstm", "residual": False, "epochs": 30, "held_out": 12, "validation": 8},
-    {
+    settings=PRESETS["kuramoto-sivashinsky"].settings.but(frames=6250),
+    samples=64,
+    training={"model": "lstm", "residual": False, "augment": False, "epochs": 30, "held_out": 12, "validation": 8},
+    variants={
         "MSE": Variant(_MSE),
         **dict(_bsp_with(*pair) for pair in ((1e-6, 1e-5), (1e-8, 1e-7), (1e-10, 1e-11), (0, 1e-24), (1e-6, 1))),
         "MSE, residual LSTM": Variant({"residual": True}),
     },
-    100,
-    ("rmse", "relative_spectrum_error", "log_spectrum_error"),
+    frames=100,
+    columns=("rmse", "relative_spectrum_error", "log_spectrum_error"),
 )
 _KOLMOGOROV = Study(
-    PRESETS["kolmogorov"].flow.but(form="velocity", frames=901),
-    14,
-    {"model": "dcnn", "rollout": 4, "batch_size": 2, "learning_rate": 8e-3, "epochs": 5}
-    | {"held_out": 4, "validation": 2},
-    {
+    settings=PRESETS["kolmogorov"].settings.but(form="velocity", frames=901),
+    samples=14,
+    training={
+        "model": "dcnn",
+        "rollout": 4,
+        "batch_size": 2,
+        "learning_rate": 8e-3,
+        "epochs": 5,
+        "held_out": 4,
+        "validation": 2,
+    },
+    variants={
         "MSE": Variant(_MSE),
         "BSP": Variant(_BSP | {"learning_rate": 4e-3}),
-        "MMD": Variant({"loss": "mse+mmd"}, 1),
-        "Sobolev": Variant({"loss": "mse+sobolev"}, 1),
-        "neural ODE": Variant({"model": "node"}, 1),
-        "multi-step-penalty ODE": Variant({"model": "mp-node"}, 1),
+        "MMD": Variant({"loss": "mse+mmd"}, seeds=1),
+        "Sobolev": Variant({"loss": "mse+sobolev"}, seeds=1),
+        "neural ODE": Variant({"model": "node"}, seeds=1),
+        "multi-step-penalty ODE": Variant({"model": "mp-node"}, seeds=1),
     },
-    900,
-    ("bounded_frames", "one_step_error", "log_spectrum_error", "shared", "late_autocorrelation", "total_variation"),
+    frames=900,
+    columns=(
+        "bounded_frames",
+        "one_step_error",
+        "log_spectrum_error",
+        "shared",
+        "late_autocorrelation",
+        "total_variation",
+    ),
 )
 _ISOTROPIC = Study(
-    PRESETS["isotropic-turbulence"].flow.but(grid=48, viscosity=0.015, diffusivities=(0.015, 0.015), tolerance=1e-3),
-    6,
-    {"model": "unet", "width": 32, "rollout": 3, "batch_size": 1, "learning_rate": 3e-3, "epochs": 5}
-    | {"held_out": 2, "validation": 1},
-    {"MSE": Variant(_MSE, 1), "BSP": Variant(_BSP | {"mu": 0.01}, 1)},
-    30,
-    ("bounded_frames", "one_step_error", "rmse", "log_spectrum_error", "relative_spectrum_error", "total_variation"),
+    settings=PRESETS["isotropic-turbulence"].settings.but(
+        grid=48, viscosity=0.015, diffusivities=(0.015, 0.015), tolerance=1e-3
+    ),
+    samples=6,
+    training={
+        "model": "unet",
+        "width": 32,
+        "rollout": 3,
+        "batch_size": 1,
+        "learning_rate": 3e-3,
+        "augment": False,
+        "epochs": 5,
+        "held_out": 2,
+        "validation": 1,
+    },
+    variants={"MSE": Variant(_MSE, seeds=1), "BSP": Variant(_BSP | {"mu": 0.01}, seeds=1)},
+    frames=30,
+    columns=(
+        "bounded_frames",
+        "one_step_error",
+        "rmse",
+        "log_spectrum_error",
+        "relative_spectrum_error",
+        "total_variation",
+    ),
 )
 
 
 def _paper_size(study: Study, preset: str, **training: Any) -> Study:
     variants = {label: Variant(variant.changes | training) for label, variant in study.variants.items()}
-    return replace(study, flow=study.flow.but(**PRESETS[preset].published), variants=variants)
+    return replace(study, settings=study.settings.but(**PRESETS[preset].published), variants=variants)
 
 
 STUDIES = {

@@ -17,7 +17,7 @@ from torch_cfd.errors import InputError
 
 MODEL_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
-SEEN_FRAMES = "provenance/seen_frames"
+SOURCE = "provenance/source"
 
 
 def save(model: nn.Module, folder: Path | str, overwrite: bool = False) -> None:
@@ -33,8 +33,8 @@ def save(model: nn.Module, folder: Path | str, overwrite: bool = False) -> None:
         raise InputError(f"{folder} already holds a model; pass overwrite=True to replace it")
     forecaster = as_forecaster(model)
     tensors, extra_state = weights_of(forecaster)
-    if forecaster.seen_frames is not None:
-        tensors[SEEN_FRAMES] = torch.from_numpy(forecaster.seen_frames)
+    if forecaster.source is not None:
+        tensors[SOURCE] = forecaster.source
     description = {"config": forecaster.config.model_dump(), "provenance": forecaster.provenance}
     if isinstance(forecaster, Wrapped):
         description |= {"module": {"name": type(forecaster.module).__name__, "extra_state": extra_state}}
@@ -54,7 +54,7 @@ def load(
     """
     path = model_path(Path(folder))
     tensors, description = read_tensors(path, "model")
-    seen_frames = tensors.pop(SEEN_FRAMES, None)
+    source = tensors.pop(SOURCE, None)
     try:
         config = ModelConfig.model_validate(description["config"])
         provenance = dict(description["provenance"])
@@ -74,7 +74,7 @@ def load(
     except (RuntimeError, KeyError, StopIteration) as error:
         raise InputError(f"the weights in {path} do not fit the model: {error}") from None
     forecaster.provenance = provenance
-    forecaster.seen_frames = None if seen_frames is None else seen_frames.numpy()
+    forecaster.source = source
     if isinstance(forecaster, Wrapped):
         forecaster.remember()
     return forecaster.to(device).eval()

@@ -16,61 +16,80 @@ from torch_cfd.shells import Shells
 
 RELATIVE_EPS = 1e-8
 """What relative losses add to a power by default, as a share of the fields' own."""
+ON_THE_CUTOFF = 1e-9
+"""Keeps a mode that lies on the FFT loss's cutoff but for round-off."""
+EMPTY_TARGET_SHARE = 1e-4
+"""BSP takes a target's power to be at least this share of the prediction's, so that an empty one gives a finite ε."""
 
 
 class SobolevLoss(nn.Module):
     """The batch's mean of ‖prediction − target‖ / ‖target‖, where ‖f‖² = Σ (1 + |m|²)^order |f̂(m)|².
 
     m is the integer mode number, and the sum also runs over the channels.
+
+    Args:
+        order: 0 for L², 1 for H¹, −1 for H⁻¹, and so on.
+        relative: False leaves out the division.
     """
 
     def __init__(self, order: float = 1, relative: bool = True) -> None:
         super().__init__()
-        self.order, self.relative = order, relative
+        self.order = order
+        self.relative = relative
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        require_pair(prediction, target)
+        """The loss of `prediction` against `target`, both (batch, channel, *space)."""
+        _require_pair(prediction, target)
         error = self._norm(prediction - target)
         size = self._norm(target) if self.relative else torch.ones_like(error)
         return (error / torch.where(size > 0, size, 1.0)).mean()
 
     def _norm(self, fields: Tensor) -> Tensor:
         power, modes = Grid(fields.shape[2:]).power(fields)
-        square = (
-            (power.sum(1) * ((1 + torch.as_tensor(sum(m**2 for m in modes))) ** self.order).to(power)).flatten(1).sum(1)
-        )
-        return torch.where(square > 0, square, 1.0).sqrt() * (square > 0)  # the root has no gradient at 0
+        weight = (1 + torch.as_tensor(sum(m**2 for m in modes))) ** self.order
+        return safe_root((power.sum(1) * weight.to(power)).flatten(1).sum(1))
 
 
 class FourierLoss(nn.Module):
     """The mean over batch and channel of Σ w(m) |ê(m)|², for the error e and w = (1 + |m|²)^order.
 
-    With the defaults this is the mean squared error. The FFT loss drops the modes below `cutoff` times the
-    highest, and the Sobolev loss has order 1. A `relative` loss divides each mode by the target's own power
-    there, and is a weighted mean over the modes.
+    With the defaults this is the mean squared error.
+
+    Args:
+        order: 1 gives the Sobolev loss.
+        cutoff: Drop the modes below this share of the highest, as the FFT loss does.
+        relative: Divide each mode by the target's own power there, and take a weighted mean over the modes.
     """
 
     def __init__(self, order: float = 0, cutoff: float = 0.0, relative: bool = False) -> None:
         super().__init__()
-        self.order, self.cutoff, self.relative = order, cutoff, relative
+        self.order = order
+        self.cutoff = cutoff
+        self.relative = relative
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        require_pair(prediction, target)
+        """The loss of `prediction` against `target`, both (batch, channel, *space)."""
+        _require_pair(prediction, target)
         grid = Grid(target.shape[2:])
         power, modes = grid.power(prediction - target)
         squared = torch.as_tensor(sum(m**2 for m in modes))
-        weight = (1 + squared) ** self.order * (squared >= (self.cutoff * min(grid.max_modes)) ** 2 - 1e-9)
+        kept = squared >= (self.cutoff * min(grid.max_modes)) ** 2 - ON_THE_CUTOFF
+        weight = torch.where(kept, (1 + squared) ** self.order, 0.0)
         if self.relative:
             true = grid.power(target)[0]
             total = (true + power.detach()).sum(grid.axes, keepdim=True)
-            power, weight = power / (true + RELATIVE_EPS * torch.where(total > 0, total, 1.0)), weight / weight.sum()
+            power = power / (true + RELATIVE_EPS * torch.where(total > 0, total, 1.0))
+            weight = weight / weight.sum()
         return (power * weight.to(power)).sum(grid.axes).mean()
 
 
 class MMDLoss(nn.Module):
     """The squared maximum mean discrepancy between the two batches, with the kernel Σ_a a²/(a² + d²).
 
-    d is the RMS difference between two fields, and the default widths a suit fields of unit size.
+    d is the RMS difference between two fields.
+
+    Args:
+        widths: The values of a. The defaults suit fields of unit size.
     """
 
     def __init__(self, widths: Sequence[float] = (0.2, 0.5, 0.9, 1.3)) -> None:
@@ -78,7 +97,8 @@ class MMDLoss(nn.Module):
         self.widths = tuple(widths)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        require_pair(prediction, target)
+        """The loss of `prediction` against `target`, both (batch, channel, *space)."""
+        _require_pair(prediction, target)
         fields = torch.cat([prediction, target]).flatten(1).double()
         products = fields @ fields.T / fields.shape[1]
         squared = products.diagonal()[:, None] + products.diagonal() - 2 * products
@@ -111,17 +131,22 @@ class BinnedSpectralPowerLoss(nn.Module):
         super().__init__()
         if (eps is not None and not eps >= 0) or (shells is not None and shells < 1):
             raise InputError(f"eps must not be negative, and shells must be at least 1; got {eps} and {shells}")
-        self.eps, self.shells, self.logarithmic, self.weights = eps, shells, logarithmic, weights
+        self.eps = eps
+        self.shells = shells
+        self.logarithmic = logarithmic
+        self.weights = weights
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        require_pair(prediction, target)
+        """The loss of `prediction` against `target`, both (batch, channel, *space)."""
+        _require_pair(prediction, target)
         dtype = torch.promote_types(prediction.dtype, torch.float32)
         layout = _shell_layout(
             target.shape[2:], self.shells, self.logarithmic, self.weights, self.eps, dtype, target.device
         )
-        predicted, true = (shell_power(fields.to(dtype), layout.shells) for fields in (prediction, target))
+        predicted = shell_power(prediction.to(dtype), layout.shells)
+        true = shell_power(target.to(dtype), layout.shells)
         if self.eps is None:
-            total = true.sum(-1, keepdim=True).maximum(1e-4 * predicted.detach().sum(-1, keepdim=True))
+            total = true.sum(-1, keepdim=True).maximum(EMPTY_TARGET_SHARE * predicted.detach().sum(-1, keepdim=True))
             denominator = torch.addcmul(true, torch.where(total > 0, total, 1.0), layout.floor)
         else:
             denominator = true + layout.floor
@@ -153,12 +178,19 @@ def _shell_layout(
     used = (sizes > 0) & (weights != 0)
     if not (used.any() and (weights >= 0).all()):
         raise InputError("the shells' weights must not be negative, or all zero")
-    floor = torch.where(used, sizes / weights, 0.0) * (2 * RELATIVE_EPS * weights[used].min() if eps is None else eps)
+    epsilon = 2 * RELATIVE_EPS * weights[used].min() if eps is None else eps
+    floor = epsilon * torch.where(used, sizes / weights, 0.0)
     unused = (~pad(used, (1, 1))).nonzero()[:, 0]
     return _ShellLayout(shells, int((sizes > 0).sum()), pad(floor, (1, 1)).to(device, dtype), unused.to(device))
 
 
-def require_pair(prediction: Tensor, target: Tensor) -> None:
+def safe_root(square: Tensor) -> Tensor:
+    """The square root of `square`, of any shape, with the gradient 0 and not infinity at 0. NaN stays NaN."""
+    is_zero = square == 0
+    return torch.where(is_zero, 0.0, torch.where(is_zero, 1.0, square).sqrt())
+
+
+def _require_pair(prediction: Tensor, target: Tensor) -> None:
     if prediction.shape != target.shape or not 3 <= target.ndim <= 5:
         raise InputError(
             f"a loss takes two equal shapes (batch, channel, *space); got {tuple(prediction.shape)} and "

@@ -1,20 +1,26 @@
 """What training minimises: a sum of losses over a rollout."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from fno.data.windows import Window
 from fno.evaluation.rollouts import advanced
-from fno.losses.fields import BinnedSpectralPowerLoss, FourierLoss, MMDLoss, SobolevLoss
+from fno.losses.fields import BinnedSpectralPowerLoss, FourierLoss, MMDLoss, SobolevLoss, safe_root
+from fno.losses.residual import Defects
 from fno.models.base import Forecaster
-from fno.models.scaling import CALIBRATION_BATCHES
+from fno.models.scaling import CALIBRATION_BATCHES, Pairs, root_or_one
 from fno.settings import SOBOLEV_ORDERS, Training
+from torch_cfd.errors import InputError
 
 FFT_CUTOFF = 0.25
-SEGMENT_CALLS, FIRST_PENALTY = 2, 0.1
+"""The FFT loss drops the modes below this share of the highest."""
+SEGMENT_CALLS = 2
+"""Multi-step-penalty training restarts the rollout after this many calls."""
+FIRST_PENALTY = 0.1
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 SCALED_LOSSES: dict[str, Loss] = {
@@ -29,47 +35,116 @@ SCALED_LOSSES: dict[str, Loss] = {
 
 
 class Objective(nn.Module):
-    """The mean over calls t = 1, 2, … of γ^(2t − 2) × the first term + μ × the others."""
+    """The mean over calls t = 1, 2, … of γ^(2t − 2) × the first term + μ × the others.
+
+    Args:
+        model: A calibrated model.
+        settings: The loss's terms and the rollout.
+        windows: Batches of the training data, which give the channels' sizes.
+        functions: The user's own terms, by their names in `settings.loss`.
+        defects: The solver's part of the term "residual".
+    """
 
     unit: Tensor
 
-    def __init__(self, model: Forecaster, settings: Training, windows: Iterable[tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self,
+        model: Forecaster,
+        settings: Training,
+        windows: Pairs,
+        functions: Mapping[str, Loss] | None = None,
+        defects: Defects | None = None,
+    ) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
-        self.terms = [self._term(name) for name in settings.loss.split("+")]
-        squares = [
-            history.double().square().movedim(2, 0).flatten(1).mean(1)
-            for history, _ in itertools.islice(windows, CALIBRATION_BATCHES)
-        ]
-        size = torch.stack(squares).mean(0).sqrt().view(-1, *[1] * model.config.ndim)
-        self.register_buffer("unit", torch.where(size > 0, size, 1.0).float())
+        self.model = model
+        self.settings = settings
+        self.functions = dict(functions or {})
+        self.defects = defects
+        self._bsp = BinnedSpectralPowerLoss(
+            eps=settings.bsp_eps,
+            shells=settings.bsp_log_shells,
+            logarithmic=settings.bsp_log_shells is not None,
+            weights=partial(torch.pow, exponent=settings.bsp_power),
+        )
+        histories = (model.units(history) for history, _ in itertools.islice(windows, CALIBRATION_BATCHES))
+        squares = torch.stack([history.double().square().movedim(2, 0).flatten(1).mean(1) for history in histories])
+        self.register_buffer("unit", root_or_one(squares.mean(0)).view(-1, *[1] * model.config.ndim).float())
 
-    def forward(self, history: Tensor, future: Tensor, position: float) -> Tensor:
-        """`position` is the share of the training that is done."""
-        settings, losses = self.settings, []
+    def forward(self, history: Tensor, future: Tensor, position: float, windows: Sequence[Window] = ()) -> Tensor:
+        """The loss of one batch.
+
+        Args:
+            history: (batch, in_steps, channel, *space).
+            future: The frames that follow, as far as they are known. Only the residual judges the rest.
+            position: The share of the training that is done.
+            windows: Where the batch comes from, for the residual.
+        """
+        settings = self.settings
         calls = settings.rollout if settings.penalty else min(settings.rollout, 1 + int(position * settings.rollout))
-        for call, target in enumerate(future.split(settings.out_steps, 1)[:calls]):
+        losses = []
+        for call in range(calls):
+            done = call * settings.out_steps
+            target = future[:, done : done + settings.out_steps]
             with torch.autocast(history.device.type, torch.bfloat16, settings.precision == "bfloat16"):
                 prediction = self.model(history)
-            first, *others = (term(prediction, target) for term in self.terms)
+            first, *others = (
+                self._residual(history, prediction, windows, done)
+                if name == "residual"
+                else self._labelled(name, prediction, target)
+                for name in settings.terms
+            )
             first = settings.discount ** (2 * call) * first
-            if settings.penalty and (call + 1) % SEGMENT_CALLS == 0 and call + 1 < calls:
+            restarts = (call + 1) % SEGMENT_CALLS == 0 and call + 1 < calls and target.shape == prediction.shape
+            if settings.penalty and restarts:
                 # The restart u minimises |u − target|² + penalty |u − prediction|², leaving this share of the loss.
                 penalty = FIRST_PENALTY * (settings.penalty / FIRST_PENALTY) ** position
                 share = penalty / (1 + penalty)
-                first, prediction = share * first, target.lerp(prediction.detach(), share)
+                first = share * first
+                prediction = target.lerp(prediction.detach(), share)
             losses.append(first + settings.mu * sum(others))
             history = advanced(history, prediction.detach() if settings.pushforward else prediction)
         return torch.stack(losses).mean()
 
-    def _term(self, name: str) -> Loss:
-        """A loss on (batch, time, channel, *space)."""
+    def _labelled(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
+        """One term, on those frames (batch, time, channel, *space) that have a target."""
+        if not target.shape[1]:
+            return prediction.new_zeros(())
+        prediction = prediction[:, : target.shape[1]]
+        if name in self.functions:
+            return call_loss(self.functions[name], prediction, target)
+        pair = [self.model.units(frames) for frames in (prediction, target)]
         if name in SCALED_LOSSES:
-            return lambda *pair: SCALED_LOSSES[name](*((frames / self.unit).flatten(1, 2) for frames in pair))
+            return SCALED_LOSSES[name](*((frames / self.unit).flatten(1, 2) for frames in pair))
         if name in SOBOLEV_ORDERS:
-            return lambda *pair: SobolevLoss(SOBOLEV_ORDERS[name])(*(frames.flatten(1, 2) for frames in pair))
-        shells, weights = self.settings.bsp_log_shells, partial(torch.pow, exponent=self.settings.bsp_power)
-        bsp = BinnedSpectralPowerLoss(self.settings.bsp_eps, shells, shells is not None, weights)
-        # A float32 transform rounds some faint modes to exactly 0, which ε = 0 would divide by.
-        dtype = torch.float64 if self.settings.bsp_eps == 0 else None
-        return lambda *pair: bsp(*(frames.flatten(0, 1).to(dtype) for frames in pair))
+            return SobolevLoss(SOBOLEV_ORDERS[name]).forward(*(frames.flatten(1, 2) for frames in pair))
+        if self.settings.bsp_eps is not None:  # it is in the data's units
+            pair = [prediction, target]
+        if self.settings.bsp_eps == 0:  # float32 rounds some faint modes to exactly 0, which would be divided by
+            pair = [frames.double() for frames in pair]
+        return self._bsp.forward(*(frames.flatten(0, 1) for frames in pair))
+
+    def _residual(self, history: Tensor, prediction: Tensor, windows: Sequence[Window], done: int) -> Tensor:
+        """The batch's mean of (Σ_i ‖ω_i − Φ(ω_{i−1})‖²)^½ over the RMS of the data: about the error that it causes."""
+        if self.defects is None:
+            raise InputError("the residual needs the data's equation")
+        frames = torch.cat([history[:, -1:], prediction], 1)
+        defects = self.defects(frames, windows, self.settings.in_steps - 1 + done) / self.model.units.deviation
+        squares = (defects / self.unit.square().mean().sqrt()).square().flatten(2).mean(2)
+        return safe_root(squares.sum(1)).mean()
+
+
+def call_loss(function: Loss, prediction: Tensor, target: Tensor) -> Tensor:
+    """Call a user's loss on frames in the shape that their model takes, with no axis for a single channel.
+
+    Args:
+        function: The loss.
+        prediction: (batch, time, channel, *space).
+        target: The same shape.
+    """
+    value = function(prediction.squeeze(2), target.squeeze(2))
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise InputError(f"a loss must return a tensor with one number; got {got}")
+    if prediction.requires_grad and not value.requires_grad:
+        raise InputError("the loss has no gradient in the prediction")
+    return value.reshape(())

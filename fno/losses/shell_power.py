@@ -13,7 +13,13 @@ from torch_cfd.shells import Shells
 
 @lru_cache(8)
 def mode_shells(grid: Grid, count: int | None = None, logarithmic: bool = False) -> tuple[Shells, Tensor]:
-    """`count` shells from mode 1 up to the shortest axis's Nyquist, and the number of modes in each."""
+    """Shells from mode 1 up to the shortest axis's Nyquist, and the number of modes in each, (shell,).
+
+    Args:
+        grid: On a box of 2π, so that wavenumbers are mode numbers.
+        count: How many shells. By default one for each integer.
+        logarithmic: Space them evenly in log |k|.
+    """
     with torch.inference_mode(False):
         impulse = torch.zeros(grid.shape, dtype=torch.float64)
         impulse[(0,) * grid.ndim] = impulse.numel()
@@ -25,8 +31,14 @@ def mode_shells(grid: Grid, count: int | None = None, logarithmic: bool = False)
 
 
 def shell_power(fields: Tensor, shells: Shells) -> Tensor:
-    """Σ ½|û|² in each shell, with the modes below and beyond the shells first and last. û is normalised by 1/N."""
-    power: Tensor = (_ShellPower.apply if fields.requires_grad else _ShellPower.forward)(fields, shells)[0]
+    """Σ ½|û|² in each shell, with the modes below and beyond the shells first and last. û is normalised by 1/N.
+
+    Args:
+        fields: (batch, channel, *space).
+        shells: From `mode_shells`. The result is (batch, channel, shell + 2).
+    """
+    function = _ShellPower.apply if fields.requires_grad else _ShellPower.forward  # a plain call has less overhead
+    power: Tensor = function(fields, shells)[0]
     return power
 
 
@@ -69,5 +81,6 @@ def _transform(fields: Tensor) -> Tensor:
 
 def _summed(power: Tensor, shells: Shells, points: int) -> Tensor:
     """Each stored mode stands for two, except at 0 and Nyquist of the last axis."""
-    power[..., :: points if points % 2 else points // 2] *= 0.5
+    to_nyquist = points if points % 2 else points // 2  # an odd axis has none, and the stride then passes its end
+    power[..., ::to_nyquist] *= 0.5
     return shells.sum_with_rest(power)

@@ -1,7 +1,7 @@
 """What every forecasting model shares."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ class Forecaster(nn.Module):
 
     Attributes:
         provenance: How the model was trained. It is saved with the weights.
-        seen_frames: The signatures of the frames that it was trained on, if it has a record of them. Saved too.
+        source: The steady forcing (channel, *space) of its training data, if they had one. It is saved too.
         units: The channels' means and deviations in the training data.
     """
 
@@ -31,7 +31,7 @@ class Forecaster(nn.Module):
         super().__init__()
         self.config = config
         self.provenance: dict[str, Any] = {}
-        self.seen_frames: np.ndarray | None = None
+        self.source: Tensor | None = None
         self.units = ChannelScale(config)
 
     def forward(self, history: Tensor, out_steps: int | None = None) -> Tensor:
@@ -72,17 +72,9 @@ class Forecaster(nn.Module):
         """Where the weights lie."""
         return next(self.parameters(), self.units.mean).device
 
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """Run without gradients, dropout or updates of batch statistics, and then return to the earlier mode."""
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+    def inference(self) -> AbstractContextManager[None]:
+        """The function `inference`, for this model."""
+        return inference(self)
 
     def constrained(self, grid: Grid, spectra: Tensor) -> Tensor:
         """Make any velocity divergence-free.
@@ -143,7 +135,22 @@ class Forecaster(nn.Module):
         """`checked_steps` for a model whose number of frames is fixed."""
         config = self.config
         if out_steps not in (None, config.out_steps):
-            raise InputError(
-                f"this model gives {config.out_steps} frame(s) a call; roll it out for more"
-            )
+            raise InputError(f"this model gives {config.out_steps} frame(s) a call; roll it out for more")
         return config.out_steps
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """Run without gradients, dropout or updates of batch statistics, and then return to the earlier mode.
+
+    Args:
+        model: Any module.
+    """
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

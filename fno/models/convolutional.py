@@ -13,18 +13,26 @@ DILATIONS = (1, 2, 4, 8, 4, 2, 1)
 
 
 class Convolution(nn.Module):
-    """A stencil of three points per axis. A periodic field wraps around; any other has zeros beyond its edges."""
+    """A stencil of three points per axis. A periodic field wraps around; any other has zeros beyond its edges.
+
+    Args:
+        config: Gives the grid, and whether it is periodic.
+        inputs: Channels in.
+        outputs: Channels out.
+        dilation: Cells between the stencil's points, up to half the shortest axis.
+        stride: 2 halves the resolution.
+    """
 
     def __init__(self, config: ModelConfig, inputs: int, outputs: int, dilation: int = 1, stride: int = 1) -> None:
         super().__init__()
         dilation = min(dilation, min(config.shape) // 2)
-        self.halo = dilation * config.periodic
-        self.stencil = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[config.ndim - 1](
-            inputs, outputs, 3, stride, dilation - self.halo, dilation
-        )
+        self.halo = dilation if config.periodic else 0
+        layer = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[config.ndim - 1]
+        self.stencil = layer(inputs, outputs, 3, stride, padding=dilation - self.halo, dilation=dilation)
         nn.init.kaiming_normal_(self.stencil.weight)
 
     def forward(self, fields: Tensor) -> Tensor:
+        """Convolve `fields` (batch, channel, *space)."""
         result: Tensor = self.stencil(_Wrap.apply(fields, self.halo) if self.halo else fields)
         return result
 
@@ -54,7 +62,8 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
-        halo, gradient = ctx.halo, gradient.clone()  # type: ignore[attr-defined]
+        halo = ctx.halo  # type: ignore[attr-defined]
+        gradient = gradient.clone()
         for axis in range(2, gradient.ndim):
             for ghost, owner in _halo_pairs(gradient, axis, halo):
                 owner.add_(ghost)
@@ -70,7 +79,13 @@ def _halo_pairs(padded: Tensor, axis: int, halo: int) -> list[tuple[Tensor, Tens
 
 
 class DilatedNetwork(nn.Module):
-    """Two convolutions, `layers` residual blocks of seven dilated ones, and two more."""
+    """Two convolutions, `layers` residual blocks of seven dilated ones, and two more.
+
+    Args:
+        config: The width, the number of blocks and the grid.
+        inputs: Channels in.
+        outputs: Channels out, which start at zero.
+    """
 
     def __init__(self, config: ModelConfig, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -84,6 +99,7 @@ class DilatedNetwork(nn.Module):
         self.decoder.append(Convolution(config, width, outputs).silenced())
 
     def forward(self, fields: Tensor) -> Tensor:
+        """From `fields` (batch, inputs, *space) to (batch, outputs, *space)."""
         hidden = self.encoder(fields)
         for block in self.blocks:
             hidden = hidden + block(hidden)
@@ -92,21 +108,35 @@ class DilatedNetwork(nn.Module):
 
 
 class DilatedCNN(Stepwise):
+    """A `DilatedNetwork` on the input frames, stacked as channels.
+
+    Args:
+        config: The sizes, and the data that the model is made for.
+        encoding: Fixed fields (channel, *space) that tell the network where it is. By default zeros.
+    """
+
     def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
         super().__init__(config, encoding)
         self.network = DilatedNetwork(config, *_channel_counts(config))
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:
+        """See `Stepwise.change`."""
         result: Tensor = self.network(self.with_encoding(frames.flatten(1, 2)))
         return result.unflatten(1, (out_steps, -1))
 
 
 class UNet(Stepwise):
-    """`layers` levels, each with half the points per axis and twice the channels of the one above."""
+    """`layers` levels, each with half the points per axis and twice the channels of the one above.
+
+    Args:
+        config: The sizes, and the data that the model is made for.
+        encoding: Fixed fields (channel, *space) that tell the network where it is. By default zeros.
+    """
 
     def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
         super().__init__(config, encoding)
-        (inputs, outputs), widths = _channel_counts(config), [config.width * 2**i for i in range(config.layers)]
+        inputs, outputs = _channel_counts(config)
+        widths = [config.width * 2**level for level in range(config.layers)]
         self.down = nn.ModuleList(
             _activated(Convolution(config, above, width, stride=2 if level else 1), Convolution(config, width, width))
             for level, (above, width) in enumerate(zip([inputs, *widths], widths))
@@ -116,17 +146,26 @@ class UNet(Stepwise):
         self.project = Convolution(config, config.width, outputs).silenced()
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:
-        hidden, levels = self.with_encoding(frames.flatten(1, 2)), []
+        """See `Stepwise.change`."""
+        hidden = self.with_encoding(frames.flatten(1, 2))
+        levels = []
         for block in self.down:
-            levels.append(hidden := block(hidden))
+            hidden = block(hidden)
+            levels.append(hidden)
         for narrow, block, skipped in zip(self.narrow, self.up, levels[-2::-1]):
-            hidden = block(torch.cat([interpolate(gelu(narrow(hidden)), skipped.shape[2:]), skipped], 1))
+            enlarged = interpolate(gelu(narrow(hidden)), skipped.shape[2:])
+            hidden = block(torch.cat([enlarged, skipped], 1))
         result: Tensor = self.project(hidden)
         return result.unflatten(1, (out_steps, -1))
 
 
 class NeuralODE(Stepwise):
-    """du/dt = network(u) from the last frame, by one midpoint step per training frame. It gives any `out_steps`."""
+    """du/dt = network(u) from the last frame, by one midpoint step per training frame. It gives any `out_steps`.
+
+    Args:
+        config: The sizes, and the data that the model is made for.
+        encoding: Fixed fields (channel, *space) that tell the network where it is. By default zeros.
+    """
 
     damped = False
 
@@ -137,18 +176,22 @@ class NeuralODE(Stepwise):
         self.network = DilatedNetwork(config, config.channels + config.encoding_channels, config.channels)
 
     def checked_steps(self, out_steps: int | None) -> int:
+        """See `Forecaster.checked_steps`."""
         return Forecaster.checked_steps(self, out_steps)
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:
+        """See `Stepwise.change`."""
         from torchdiffeq import odeint  # it loads scipy.integrate
 
-        start, unit = frames[:, -1], self.change_size / self.deviation
+        start = frames[:, -1]
+        unit = self.change_size / self.deviation
 
         def rate(_: Tensor, change: Tensor) -> Tensor:
             result: Tensor = self.network(self.with_encoding(start + unit * change))
             return result.to(change.dtype)
 
-        times, step = torch.linspace(0, 1, out_steps + 1).to(start), {"step_size": 1 / self.config.out_steps}
+        times = torch.linspace(0, 1, out_steps + 1).to(start)
+        step = {"step_size": 1 / self.config.out_steps}
         changes: Tensor = odeint(rate, torch.zeros_like(start), times, method="midpoint", options=step)
         return changes[1:].movedim(0, 1)
 

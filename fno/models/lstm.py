@@ -9,16 +9,24 @@ from fno.settings import ModelConfig
 
 
 class LSTM(Stepwise):
-    """Reads the input frames as flat vectors, and maps its last hidden state to the change."""
+    """Reads the input frames as flat vectors, and maps its last hidden state to the change.
+
+    Args:
+        config: The sizes, and the data that the model is made for.
+        encoding: Not used, since every point has weights of its own.
+    """
 
     def __init__(self, config: ModelConfig, encoding: Tensor | None = None) -> None:
         super().__init__(config, encoding)
         size = config.channels * math.prod(config.shape)
         self.memory = nn.LSTM(size, config.width, config.layers, batch_first=True)
         self.project = nn.Linear(config.width, config.out_steps * size)
-        for parameter in self.project.parameters() if config.residual else ():
-            nn.init.zeros_(parameter)
+        if config.residual:
+            nn.init.zeros_(self.project.weight)
+            nn.init.zeros_(self.project.bias)
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:
-        result: Tensor = self.project(self.memory(frames.flatten(2))[0][:, -1])
+        """See `Stepwise.change`."""
+        hidden, _ = self.memory(frames.flatten(2))
+        result: Tensor = self.project(hidden[:, -1])
         return result.unflatten(1, (out_steps, *frames.shape[2:]))

@@ -10,6 +10,9 @@ from fno.settings import ModelConfig
 
 CALIBRATION_BATCHES = 32
 """Enough for means and sizes to a few per cent."""
+LIKE_SIZES = 4
+"""Channels whose deviations are within this factor weigh about alike in a loss."""
+ORDINARY_SIZES = (1e-3, 1e3)
 
 Pairs = Iterable[tuple[Tensor, Tensor]]
 """Batches (history, future), each (batch, time, channel, *space)."""
@@ -34,6 +37,19 @@ def root_or_one(square: Tensor) -> Tensor:
         square: Mean squares of any shape.
     """
     return torch.where(square > 0, square, 1.0).sqrt()
+
+
+def is_well_scaled(frames: Tensor) -> bool:
+    """Whether all channels vary by more than their means, and by like amounts of ordinary size.
+
+    Args:
+        frames: (batch, time, channel, *space).
+    """
+    mean, variance = channel_moments([frames])
+    deviation = variance.sqrt()
+    smallest, largest = ORDINARY_SIZES
+    is_alike = deviation.max() <= LIKE_SIZES * deviation.min()
+    return bool(is_alike and (mean.abs() <= deviation).all() and smallest <= deviation.max() <= largest)
 
 
 class ChannelScale(nn.Module):

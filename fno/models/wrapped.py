@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fno.models.base import Forecaster
+from fno.models.base import Forecaster, inference
 from fno.settings import ModelConfig
 from torch_cfd._support import plugins
 from torch_cfd.errors import InputError
@@ -59,7 +59,7 @@ class Wrapped(Forecaster):
 
     def remember(self) -> None:
         """Let `known_forecaster` find this description from the bare module."""
-        _RECORDS[self.module] = (self.config, self.provenance, self.seen_frames, self.units)
+        _RECORDS[self.module] = (self.config, self.provenance, self.source, self.units)
 
 
 def call_module(module: nn.Module, history: Tensor) -> Tensor:
@@ -81,6 +81,18 @@ def call_module(module: nn.Module, history: Tensor) -> Tensor:
         got = f"the shape {tuple(future.shape)}" if isinstance(future, Tensor) else f"a {type(future).__name__}"
         raise InputError(f"{name} must return frames with the axes of its input {tuple(history.shape)}; got {got}")
     return future.to(history.dtype)
+
+
+def frames_given(module: nn.Module, history: Tensor) -> int:
+    """The number of frames that a module gives, from one trial call. That also builds any lazy layers.
+
+    Args:
+        module: The module.
+        history: (batch, in_steps, [channel,] *space), on any device.
+    """
+    device = next(module.parameters(), history).device
+    with inference(module):
+        return call_module(module, history.to(device)).shape[1]
 
 
 def made_by(model: nn.Module | Factory | str, config: ModelConfig) -> nn.Module:
@@ -142,10 +154,10 @@ def known_forecaster(model: nn.Module) -> Forecaster | None:
         return model
     if model not in _RECORDS:
         return None
-    config, provenance, seen_frames, units = _RECORDS[model]
+    config, provenance, source, units = _RECORDS[model]
     wrapped = Wrapped(config, model)
     wrapped.provenance = provenance
-    wrapped.seen_frames = seen_frames
+    wrapped.source = source
     wrapped.units = units
     return wrapped
 

@@ -1,133 +1,109 @@
 """The training loop."""
 
-import json
+import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fno.data.windows import Split, TrainingWindows, split
-from fno.evaluation.forecasts import forecast_errors
-from fno.io import model_files
-from fno.io.model_files import CHECKPOINT_FILE, MODEL_FILE
-from fno.io.tensor_files import read_tensors
-from fno.losses.objective import Objective
-from fno.models import Forecaster
-from fno.settings import Training
-from fno.training.checkpoint import Progress, restore, save_checkpoint, stored_job
-from fno.training.recipes import model_for, settings_for
+from fno.data.windows import TrainingWindows
+from fno.evaluation.scores import forecast_errors
+from fno.losses.objective import Loss, Objective
+from fno.losses.residual import Defects
+from fno.models import Wrapped, seeded
+from fno.training.checkpoint import Progress
+from fno.training.recipes import Plan
+from fno.training.updates import new_optimizer, one_cycle, update
 from torch_cfd._support import cluster
-from torch_cfd._support.files import changed_settings, exclusive
-from torch_cfd.errors import InputError, ReportedError
+from torch_cfd._support.progress import progress as progress_bar
+from torch_cfd.errors import ReportedError
 from torch_cfd.storage import Dataset
-from torch_cfd.storage.writer import progress as progress_bar
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 120
-WARM_UP = 0.15
-"""The share of the steps over which the learning rate rises."""
 
 
-def train(
-    data: Path | str,
-    out: Path | str,
-    *,
-    device: torch.device | str = "cpu",
-    overwrite: bool = False,
-    stop_after: int | None = None,
-    after_epoch: Callable[[int, Forecaster], None] | None = None,
-    **settings: Any,
-) -> None:
-    """Train a model on a dataset into the folder `out`, or continue doing so.
+class Loop:
+    """One model's updates on one dataset. Under `torchrun` the processes share each batch.
 
-    `settings` are the fields of `Training`. `stop_after` pauses at the end of that epoch.
-    Under `torchrun` the processes share each batch.
+    Args:
+        data: The dataset.
+        plan: The settings, the split and the untrained model.
+        functions: The user's own terms of the loss.
+        device: Where to train.
     """
-    out = Path(out)
-    with Dataset(data) as dataset, ExitStack() as stack:
-        training = settings_for(dataset, settings)
-        job = json.loads(training.model_dump_json()) | {"data": dataset.fingerprint}
-        parts = split(dataset, training.validation, training.held_out)
-        cluster.on_leader(lambda: stack.enter_context(exclusive(out / MODEL_FILE)))
-        if cluster.on_leader(lambda: _is_finished(out, job, overwrite)):
-            cluster.say(f"{out} is up to date.")
-            return
-        run = _Run(dataset, parts, training, torch.device(device))
-        saved = cluster.on_leader(lambda: _checkpoint_of(out, job))
-        progress = restore(*saved, run.model, run.optimizer) if saved else Progress()
-        del saved
-        count = sum(parameter.numel() for parameter in run.model.parameters())
-        cluster.say(
-            f"{training.model} with {count / 1e6:.2g}M parameters; trajectories: {len(parts.training)} for "
-            f"training, {len(parts.validation)} for validation, {len(parts.held_out)} held out"
-        )
 
-        def checkpoint() -> None:
-            if cluster.is_leader():
-                save_checkpoint(out / CHECKPOINT_FILE, job, run.model, run.optimizer, progress)
-
-        run.loop(progress, min(training.epochs, stop_after or training.epochs), checkpoint, after_epoch)
-        if len(progress.history) < training.epochs:
-            cluster.say(
-                f"Paused after epoch {len(progress.history)}. Run the command without --stop-after to continue."
-            )
-            return
-        seen = sorted(set(dataset.trajectories.tolist()) - set(dataset.trajectories[parts.held_out].tolist()))
-        run.model.provenance = {"job": job, "history": progress.history, "seconds": progress.seconds, "seen": seen}
-        cluster.on_leader(lambda: _finish(run.model, out))
-        cluster.say(f"Wrote {out}.")
-
-
-class _Run:
-    def __init__(self, data: Dataset, parts: Split, settings: Training, device: torch.device) -> None:
-        self.data, self.parts, self.settings, self.device = data, parts, settings, device
-        self.windows = TrainingWindows(data, parts.training, settings)
-        self.model = model_for(data, settings)
+    def __init__(self, data: Dataset, plan: Plan, functions: Mapping[str, Loss], device: torch.device) -> None:
+        self.data = data
+        self.settings, self.parts, self.model = plan
+        self.device = device
+        self.is_custom = isinstance(self.model, Wrapped)
+        defects = Defects(data) if "residual" in self.settings.terms else None
+        if defects is not None and defects.timed:  # a symmetry would take a window to another forcing than its own
+            self.settings = self.settings.but(augment=False)
+        self.windows = TrainingWindows(data, self.parts.training, self.settings, self._dtype())
         self.model.calibrate(self.windows)
-        self.objective = Objective(self.model, settings, self.windows).to(device)
-        self.optimizer = new_optimizer(self.model, settings)
+        self.objective = Objective(self.model, self.settings, self.windows, functions, defects).to(device)
+        self.optimizer = new_optimizer(self.model, self.settings)
+        self.steps = self.windows.steps_per_epoch * self.settings.epochs
 
-    def loop(
-        self,
-        progress: Progress,
-        last_epoch: int,
-        checkpoint: Callable[[], None],
-        after_epoch: Callable[[int, Forecaster], None] | None,
+    def run(
+        self, progress: Progress, last_epoch: int, checkpoint: Callable[[], None], after_epoch: Callable[[], None]
     ) -> None:
+        """Train on from where `progress` stands, and keep it up to date.
+
+        Args:
+            progress: How far the training has come.
+            last_epoch: Stop at the end of this one.
+            checkpoint: Called on the leader when the state should be saved.
+            after_epoch: Called on the leader at the end of each epoch.
+        """
         per_epoch = self.windows.steps_per_epoch
-        objective = nn.parallel.DistributedDataParallel(self.objective) if cluster.size() > 1 else self.objective
-        saved_at = clock = time.monotonic()
-        with progress_bar("train", per_epoch * self.settings.epochs, progress.step, "step") as bar:
+        objective: nn.Module = self.objective.train()
+        if cluster.size() > 1:
+            objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=self.is_custom)
+        clock = time.monotonic()
+        saved_at = clock
+        with progress_bar("train", self.steps, progress.step, "step") as bar:
             while progress.step < per_epoch * last_epoch:
                 progress.epoch_loss += self._step(objective, progress.step)
                 progress.step += 1
                 bar.update()
-                ended = progress.step % per_epoch == 0
-                if ended:
-                    record = self._epoch_record(progress)
-                    progress.history, progress.epoch_loss = [*progress.history, record], 0.0
+                epoch_ended = progress.step % per_epoch == 0
+                if epoch_ended:
+                    self._end_epoch(progress)
                     if cluster.is_leader():
-                        bar.write("  ".join(f"{name} {value:.3g}" for name, value in record.items()))
-                        if after_epoch:
-                            after_epoch(len(progress.history), self.model)
-                progress.seconds += -clock + (clock := time.monotonic())
-                due = ended or clock - saved_at > CHECKPOINT_SECONDS
-                if due and progress.step < per_epoch * self.settings.epochs:
+                        after_epoch()
+                now = time.monotonic()
+                progress.seconds += now - clock
+                clock = now
+                is_due = epoch_ended or now - saved_at > CHECKPOINT_SECONDS
+                if is_due and progress.step < self.steps and cluster.is_leader():
                     checkpoint()
-                    saved_at = clock
+                    saved_at = now
+
+    def _dtype(self) -> torch.dtype:
+        """Of the batches. A model that subtracts the means must do so before float32 rounds the rest away."""
+        if self.is_custom:
+            weight = next(self.model.parameters(), torch.zeros(()))
+            return torch.promote_types(weight.dtype.to_real(), torch.float32)
+        return getattr(torch, self.data.dtype) if self.model.config.standardised else torch.float32
 
     def _step(self, objective: nn.Module, step: int) -> float:
         """One update. Returns the loss summed over the whole batch."""
         batch = self.windows.batch(step)
         mine = batch[cluster.rank() :: cluster.size()]
-        history, future = (part.to(self.device) for part in self.windows.read(mine or batch[:1]))
-        position = (step + 0.5) / (self.windows.steps_per_epoch * self.settings.epochs)
-        total = objective(history, future, position) * len(mine)
-        # DistributedDataParallel averages over processes, whose shares of a batch may differ.
-        update(self.optimizer, total * (cluster.size() / len(batch)), _one_cycle(position), self.settings.clip)
+        shown = mine or batch[:1]  # a process with no share still takes part, with the weight 0
+        history, future = self.windows.read(shown)
+        position = (step + 0.5) / self.steps
+        with self._random_numbers(step):
+            total = objective(history.to(self.device), future.to(self.device), position, shown) * len(mine)
+            # DistributedDataParallel averages over processes, whose shares of a batch may differ.
+            update(self.optimizer, total * (cluster.size() / len(batch)), one_cycle(position), self.settings.clip)
         total = total.detach()
         if cluster.size() > 1:
             torch.distributed.all_reduce(total)
@@ -135,62 +111,29 @@ class _Run:
             raise ReportedError(f"the loss is not finite at step {step}. Lower --learning-rate, and pass --overwrite.")
         return float(total)
 
-    def _epoch_record(self, progress: Progress) -> dict[str, float]:
-        record = {"epoch": len(progress.history) + 1, "loss": progress.epoch_loss / len(self.windows.rows)}
-        if self.parts.validation and cluster.is_leader():
-            record["validation_error"] = (
-                forecast_errors(self.model, self.data, self.parts.validation)["error"].mean().item()
-            )
-        return record
+    def _random_numbers(self, step: int) -> AbstractContextManager[None]:
+        """A user's code may draw some, as dropout does. They follow from the step, so that a resumed run is equal."""
+        if not (self.is_custom or self.objective.functions):
+            return nullcontext()
+        seed = np.random.default_rng([self.settings.seed, step, cluster.rank(), 2]).integers(2**62)
+        return seeded(int(seed), self.device)
+
+    def _end_epoch(self, progress: Progress) -> None:
+        record = {"epoch": len(progress.history) + 1, "loss": progress.epoch_loss / self.windows.per_epoch}
+        spans = self.parts.validation
+        has_labels = bool(spans) and spans[0].stop - spans[0].start > self.settings.in_steps
+        if has_labels and cluster.is_leader():
+            errors = forecast_errors(self.model, self.data, [span.row for span in spans], spans[0].start)
+            record["validation_error"] = errors["error"].mean().item()
+        progress.history.append(record)
+        progress.epoch_loss = 0.0
+        metrics = "".join(f"  {name} {value:.3g}" for name, value in record.items() if name != "epoch")
+        logger.info("epoch %d%s", record["epoch"], metrics)
 
 
-def new_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(
-        model.parameters(), settings.learning_rate, (0.9, 0.99), weight_decay=settings.weight_decay, fused=True
-    )
+def __getattr__(name: str) -> object:
+    if name != "train":
+        raise AttributeError(name)
+    from fno.training.job import train
 
-
-def update(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float = 1.0, clip: float | None = None) -> None:
-    """One step down `loss`, at `rate` times the peak learning rate."""
-    optimizer.zero_grad()
-    loss.backward()
-    (group,) = optimizer.param_groups
-    if clip is not None:
-        # A relative loss can have gradients whose squares overflow float32.
-        norms = torch.stack([torch.linalg.vector_norm(p.grad, dtype=torch.float64) for p in group["params"]])
-        nn.utils.clip_grads_with_norm_(group["params"], clip, norms.norm())
-    group["lr"] = rate * optimizer.defaults["lr"]
-    optimizer.step()
-
-
-def _one_cycle(position: float) -> float:
-    return min(position / WARM_UP, (1 - position) / (1 - WARM_UP))
-
-
-def _is_finished(out: Path, job: dict[str, Any], overwrite: bool) -> bool:
-    """Whether `out` holds this job's model. Raises if it holds another job's work, unless that may be replaced."""
-    for path, kind in ((out / MODEL_FILE, "model"), (out / CHECKPOINT_FILE, "checkpoint")):
-        try:
-            stored = stored_job(path, kind)
-        except InputError as error:
-            if not overwrite:
-                raise InputError(f"{error}. Pass --overwrite to train again.") from None
-            path.unlink()
-            continue
-        if stored == job and kind == "model":
-            if _checkpoint_of(out, job):  # a kill came between saving the model and removing this
-                (out / CHECKPOINT_FILE).unlink()
-            return True
-        if stored not in (None, job) and not overwrite:
-            raise changed_settings(path, stored or {}, job)
-    return False
-
-
-def _checkpoint_of(out: Path, job: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-    path = out / CHECKPOINT_FILE
-    return read_tensors(path, "checkpoint") if stored_job(path, "checkpoint") == job else None
-
-
-def _finish(model: Forecaster, out: Path) -> None:
-    model_files.save(model, out, overwrite=True)
-    (out / CHECKPOINT_FILE).unlink(missing_ok=True)
+    return train

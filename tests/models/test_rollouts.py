@@ -8,7 +8,8 @@ from helpers import TINY_MODEL, error, flags, noise
 
 import fno
 import torch_cfd as cfd
-from fno.evaluation.long_rollouts import rollout_curves, summary
+from fno.evaluation.long_rollouts import summary
+from fno.evaluation.measurement import rollout_curves
 from fno.experiments import sines, studies
 from fno.losses.objective import Objective
 from fno.models import Forecaster
@@ -128,7 +129,7 @@ def test_the_amplitude_loss_of_the_sines():
 def test_experiments_give_a_table_and_resume(run, monkeypatch):
     study = studies.STUDIES["kuramoto-sivashinsky"]["small"]
     variants = dict(list(study.variants.items())[:2])
-    tiny = studies.Study(study.flow.but(frames=12), 4, {"epochs": 1, "width": 8}, variants, 5, ("rmse", "shared"))
+    tiny = studies.Study(study.settings.but(frames=12), 4, {"epochs": 1, "width": 8}, variants, 5, ("rmse", "shared"))
     monkeypatch.setitem(studies.STUDIES, "kuramoto-sivashinsky", {"small": tiny})
     monkeypatch.setattr(sines, "STEPS", 20)
     for name, jobs in (("kuramoto-sivashinsky", 2), ("sines", 1)):

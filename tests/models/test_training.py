@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 import fno
 import torch_cfd as cfd
 from fno.data.symmetries import Symmetries
-from fno.data.windows import TrainingWindows, split, unseen
-from fno.evaluation.forecasts import forecast_errors
+from fno.data.seen import unseen
+from fno.data.splits import Span
+from fno.data.windows import TrainingWindows
+from fno.evaluation.scores import forecast_errors
 from fno.settings import Training
 from torch_cfd.storage import Dataset
 
@@ -41,24 +43,11 @@ def test_a_paused_training_equals_an_unbroken_one(run, dataset):
     assert fno.load("runs/model").provenance["job"]["seed"] == 1
 
 
-@given(
-    st.lists(st.integers(0, 60), min_size=20, max_size=80),
-    st.none() | st.integers(0, 4),
-    st.none() | st.integers(0, 4),
-    st.booleans(),
-)
-def test_no_trajectory_is_used_twice_or_on_two_sides(trajectories, validation, held_out, consecutive):
-    assume(len(set(trajectories)) > 10)
-    data = SimpleNamespace(trajectories=np.array(trajectories), attributes={"consecutive": consecutive})
-    parts = [part for part in split(data, validation, held_out) if part]
-    used = [trajectories[row] for part in parts for row in part]
-    assert len(used) == len(set(used))
-    assert all(later[0] - earlier[-1] > consecutive for earlier, later in pairwise(parts))
-
-
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 5))
 def test_an_epoch_shows_each_trajectory_once(count, batch_size, seed):
-    windows = TrainingWindows(None, range(count), Training(batch_size=batch_size, seed=seed, augment=False))
+    data = SimpleNamespace(samples=count, times=range(50), channels=1, shape=(8, 8))
+    spans = [Span(row, 0, 50) for row in range(count)]
+    windows = TrainingWindows(data, spans, Training(batch_size=batch_size, seed=seed, augment=False))
     steps = range(windows.steps_per_epoch, 2 * windows.steps_per_epoch)
     assert sorted(window.row for step in steps for window in windows.batch(step)) == list(range(count))
 
@@ -76,16 +65,18 @@ def test_training_trajectories_are_recognised_in_another_file(run, model_folder)
         ("forced-turbulence --form velocity", 4 * 16),
         ("kolmogorov --diffusivities 0.1", 4 * 16 * 4),
         ("decaying-turbulence --form velocity", 8 * 16 * 16),
-        ("decaying-turbulence --beta 3 --length 6 5", 16 * 16),
+        ("decaying-turbulence --beta 3 --length 6 5", 2 * 16 * 16),
+        ("burgers --viscosity 0.3", 2 * 16),
+        ("taylor-green-3d --spacing 0.02", 48 * 16**3),
     ],
 )
 def test_symmetries_turn_solutions_into_solutions(run, flow, count):
     run(f"data-gen {flow} --grid 16 --resolution 16 --samples 1 --warmup 0 --frames 2 --dtype float64 --dt 0.01")
     with Dataset("runs/data.h5") as data:
         symmetries, random = Symmetries(data), np.random.default_rng(0)
-        assert sum(map(len, symmetries.shifts.values())) == count
+        assert sum(len(shifts) for _, shifts in symmetries.shifts) == count
         for _ in range(16):
-            frames = symmetries.apply(data.read(0).reshape(2, -1, 16, 16), random.random()).squeeze(1)
+            frames = symmetries.apply(data.read(0).reshape(2, -1, *data.shape), random.random()).squeeze(1)
             assert error(cfd.solve(data.equation(), frames[0], data.times, 0.01), frames) < 1e-12
 
 
@@ -110,6 +101,12 @@ def test_evaluate_and_predict(run, dataset, model_folder):
         ("--loss mse+bps", "unknown term 'bps'"),
         ("--model dcnn --rollout 12", "do not fit"),
         ("--model node --in-steps 2", "one frame"),
+        ("--model unet --modes 8", "unet has no setting modes"),
+        ("--no-residual", "st-fno has no setting residual"),
+        ("--model resnet", "unknown model"),
+        ("--model missing_module:make", "cannot load"),
+        ("--loss custom", "must be a function"),
+        ("--stop-after 0", "stop_after"),
     ],
 )
 def test_bad_settings_are_named(run, dataset, arguments, cause):
