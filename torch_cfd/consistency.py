@@ -1,7 +1,8 @@
 """Whether known frames satisfy an equation, and if not, the likely reason."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +43,9 @@ TAIL_EXPLAINS = 0.3
 """The grid is blamed if its outermost modes hold this share of the solver's miss."""
 
 
-class Verdict(NamedTuple):
-    """The outcome of a check.
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of a check. It unpacks as (mismatch, cause).
 
     Attributes:
         mismatch: The solver's miss of the next frame, as a share of the change. Infinite if it is not solved.
@@ -54,6 +56,9 @@ class Verdict(NamedTuple):
     mismatch: float
     cause: str | None
     specific: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.mismatch, self.cause))
 
 
 class Fit(NamedTuple):
