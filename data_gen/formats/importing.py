@@ -53,7 +53,7 @@ def import_file(path: Path | str, out: Path | str, overwrite: bool = False, **se
         raise InputError("--plain takes no equation and no --offset")
     require_distinct(out, path)
     with open_arrays(path) as file:
-        layout, found = read_layout(file, options.layout, request_of(options, flags))
+        layout, found = read_layout(file, options.layout, request_of(file, options, flags))
         if layout == "dataset" and not settings:
             raise InputError(f"{path} is already a dataset. To state other physics for it, pass those flags.")
         description = Description(found, layout, options, flags)

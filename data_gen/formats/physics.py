@@ -1,6 +1,7 @@
 """Settle an import's equation and times from the flags, the file, a preset and the layout's custom."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,15 @@ from torch import Tensor
 
 from data_gen.settings import Import
 from torch_cfd.errors import InputError
+from torch_cfd.runs import flows
+from torch_cfd.runs.catalogue import CLASSIC_PARAMETERS, CLASSICS
+from torch_cfd.runs.classes import class_of
+from torch_cfd.runs.parts import keywords_of
 from torch_cfd.runs.presets import preset_named
 from torch_cfd.runs.settings import Physics
 from torch_cfd.stepping.schedule import checked_times
-from torch_cfd.storage.arrays import Request, Trajectories
-from torch_cfd.storage.arrays.discovery import as_written
+from torch_cfd.storage.arrays import ArrayFile, Request, Trajectories
+from torch_cfd.storage.arrays.discovery import as_written, stated_numbers
 
 USUAL_EQUATIONS = {1: "burgers", 2: "navier-stokes-2d", 3: "navier-stokes-3d"}
 NOT_PHYSICS = ("spacing", "start_time", "consecutive", "flip_sign")
@@ -30,21 +35,26 @@ class Setting(NamedTuple):
     origin: str
 
 
-def request_of(options: Import, flags: Mapping[str, Any]) -> Request:
+def request_of(file: ArrayFile, options: Import, flags: Mapping[str, Any]) -> Request:
     """What the user has said that helps to read the file.
 
     Args:
+        file: The open file.
         options: The import's options.
         flags: The fields of `Physics` that the user gave.
     """
-    said = _preset_values(options) | dict(flags)
-    said.pop("length", None)
-    physics = Physics.part_of(said) if "equation" in said else None
+    equation = flags.get("equation") or _preset_values(options).get("equation")
+    physics = None
+    if equation and not options.plain:
+        said = _fitted_to(equation, _preset_values(options)) | _flat(flags) | {"equation": equation}
+        said = _parameters_in(file, equation) | {name: said[name] for name in said if name not in NOT_PHYSICS}
+        with suppress(InputError):  # the file may yet give the number of axes; any other fault shows again later
+            physics = flows.resolved(Physics(**said))
     return Request(
         options.variable,
         options.axes,
         ndim=physics.ndim if physics else None,
-        fields=physics.fields if physics and not options.plain else {},
+        fields=physics.fields if physics else {},
         plain=options.plain,
         length_given="length" in flags,
     )
@@ -74,9 +84,14 @@ class Description:
             f"the {layout} layout": found.customary,
             f"the preset {options.preset}": _preset_values(options),
             "the file": self._stated(),
-            "a flag": dict(flags) | given,
+            "a flag": _flat(flags) | given,
         }
-        self.settings = {name: Setting(value, origin) for origin in layers for name, value in layers[origin].items()}
+        self.equation = next(layer["equation"] for layer in reversed(layers.values()) if "equation" in layer)
+        layers["the file"] = _parameters_in(found.file, self.equation) | layers["the file"]
+        self.settings: dict[str, Setting] = {}
+        for origin, layer in layers.items():
+            values = layer if origin == "a flag" else _fitted_to(self.equation, layer)
+            self.settings |= {name: Setting(value, origin) for name, value in values.items()}
         if found.not_periodic and not options.plain:
             raise InputError(f"the flow is not periodic: {found.not_periodic}. --plain imports it for training alone.")
         self._require_complete(layout)
@@ -94,7 +109,12 @@ class Description:
         """The equation, or None for plain arrays."""
         if self.options.plain:
             return None
-        return Physics(**{name: self.get(name) for name in self.settings if name not in NOT_PHYSICS})
+        values = {name: self.get(name) for name in self.settings if name not in NOT_PHYSICS}
+        if self.equation not in CLASSICS:
+            values.setdefault("dimensions", len(self.found.shape))
+        physics = flows.resolved(Physics(**values))
+        physics.refuse_unused(name for name in values if self.origin(name) == "a flag")
+        return physics
 
     @property
     def length(self) -> tuple[float, ...]:
@@ -158,7 +178,8 @@ class Description:
         return stated
 
     def _require_complete(self, layout: str) -> None:
-        missing = [f"--{name}" for name in ("length", "viscosity", "spacing") if name not in self.settings]
+        needed = ("length", "viscosity", "spacing") if self.equation in CLASSICS else ("length", "spacing")
+        missing = [f"--{name}" for name in needed if name not in self.settings]
         if self.options.plain or not missing:
             return
         view = self.found.views[0]
@@ -176,6 +197,33 @@ def _preset_values(options: Import) -> dict[str, Any]:
         return {}
     settings = preset_named(options.preset).settings
     return dict(Physics.part_of(settings)) | {"spacing": settings.spacing, "start_time": settings.warmup}
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings with each of their `parameters` under its own name."""
+    return {name: value for name, value in values.items() if name != "parameters"} | dict(values.get("parameters", {}))
+
+
+def _own_parameters(equation: str) -> list[str]:
+    if equation in CLASSICS:
+        return list(CLASSICS[equation].parameters)
+    return list(keywords_of(class_of(Physics(equation=equation))))
+
+
+def _fitted_to(equation: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings without the parameters that only another equation has."""
+    if values.get("equation") == equation:
+        return _flat(values)
+    foreign = {*CLASSIC_PARAMETERS, *values.get("parameters", {}), "dimensions"} - set(_own_parameters(equation))
+    return {name: value for name, value in _flat(values).items() if name not in foreign}
+
+
+def _parameters_in(file: ArrayFile, equation: str) -> dict[str, Any]:
+    """The file's numbers that are named like parameters of an equation that is not a classic one."""
+    if equation in CLASSICS or "parameters" in file.attributes.get("", {}):
+        return {}
+    numbers = {name: stated_numbers(file, (name.lower(),)) for name in _own_parameters(equation)}
+    return {name: np.squeeze(values).tolist() for name, values in numbers.items() if values is not None}
 
 
 def _shown(value: Any) -> str:

@@ -113,8 +113,12 @@ def _write_parameters(file: h5py.File, data: Dataset) -> None:
     parameters: dict[str, Any] = {}
     if data.physics is not None:
         viscosities = data.viscosities(range(data.samples))
-        parameters["viscosity"] = data.physics.viscosity if viscosities is None else viscosities.numpy()
-        parameters["drag"] = data.physics.drag
+        numbers = {name: value for name, value in data.physics.arguments.items() if isinstance(value, int | float)}
+        parameters = {name: value for name, value in numbers.items() if name in ("viscosity", "drag") or value}
+        if not data.physics.hyperviscosity and data.physics.is_classic:
+            parameters.pop("hyperviscosity_order", None)
+        if viscosities is not None:
+            parameters["viscosity"] = viscosities.numpy()
     for name, value in parameters.items():
         _add(file, f"scalars/{name}", sample_varying=np.ndim(value) > 0, data=value)
     shared = {name: value for name, value in parameters.items() if np.ndim(value) == 0}

@@ -56,7 +56,7 @@ class View:
         chosen = {"n": samples, "t": frames}
         values = self.file.read(self.name, *(chosen.get(letter, slice(None)) for letter in self.axes))
         sizes = dict(zip(self.axes, values.shape))
-        values = np.flip(values, [self.axes.index(letter) for letter in self.flipped])
+        values = np.flip(values, tuple(self.axes.index(letter) for letter in self.flipped))
         order = np.argsort([(ORDER + UNUSED).index(letter) for letter in self.axes], kind="stable")
         values = values.transpose(order).reshape(sizes.get("n", 1), sizes.get("t", 1), self.components, *self.shape)
         return values[:, :, list(self.component_order)] if self.component_order else values
@@ -139,7 +139,8 @@ class Trajectories:
 
     def cropped(self, values: np.ndarray) -> np.ndarray:
         """Values (..., *the file's shape) without their repeated end points."""
-        return values[(..., *map(slice, self.shape))]
+        index: tuple[Any, ...] = (..., *map(slice, self.shape))
+        return values[index]
 
     def shifts(self, anchored: bool) -> np.ndarray:
         """How far each component's points must move to reach x_i = iL/n, in cells: (components, ndim).
