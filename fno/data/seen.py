@@ -26,12 +26,13 @@ class Unseen(list[int]):
         self.start = start
 
 
-def record_of(data: Dataset, parts: Split) -> dict[str, Any]:
+def record_of(data: Dataset, parts: Split, before: dict[str, Any]) -> dict[str, Any]:
     """The entries of a model's `provenance` that `unseen` needs.
 
     Args:
         data: The dataset that it was trained on.
         parts: Its split. Everything but the held-out part counts as seen, the gap before that included.
+        before: The model's provenance so far. What it saw in earlier trainings stays seen.
     """
     numbers = data.trajectories.tolist()
     record = record_seen(data, sorted({span.row for span in parts.training + parts.validation}))
@@ -40,7 +41,9 @@ def record_of(data: Dataset, parts: Split) -> dict[str, Any]:
         {"trajectory": numbers[row], "opening": _opening(data, row), "frame": start, "time": float(data.times[start])}
         for row, start, _ in parts.held_out
     ]
-    return record | {"seen": sorted(set(numbers) - whole), "held_out": held_out}
+    record |= {"seen": sorted(set(numbers) - whole), "held_out": held_out}
+    earlier = [{name: old[name] for name in record if name in old} for old in _records(before)]
+    return record | {"earlier": [old for old in earlier if old and old != record]}
 
 
 def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> Unseen:
@@ -56,7 +59,7 @@ def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> Unseen:
     require_fit(model, data)
     if most is not None and most < 1:
         raise InputError(f"samples must be at least 1; got {most}")
-    starts = _first_new_frames(model, data)
+    starts = np.max([_first_new_frames(record, data) for record in _records(model.provenance)], axis=0)
     start = int(starts.min())
     if start + model.config.in_steps > len(data.times):
         raise InputError(
@@ -67,10 +70,14 @@ def unseen(model: Forecaster, data: Dataset, most: int | None = None) -> Unseen:
     return Unseen(rows[:most].tolist(), start)
 
 
-def _first_new_frames(model: Forecaster, data: Dataset) -> np.ndarray:
-    """For each row, the frame after the last one that the model has seen."""
-    starts = np.where(was_seen(data, model.provenance), len(data.times), 0)
-    for part in model.provenance.get("held_out", []):
+def _records(provenance: dict[str, Any]) -> list[dict[str, Any]]:
+    return [provenance, *provenance.get("earlier", [])]
+
+
+def _first_new_frames(record: dict[str, Any], data: Dataset) -> np.ndarray:
+    """For each row, the frame after the last one that one training has seen."""
+    starts = np.where(was_seen(data, record), len(data.times), 0)
+    for part in record.get("held_out", []):
         is_same = data.trajectories == part["trajectory"]
         if part["frame"] and len(data.times) > 1:  # the same run at another resolution, or from another start
             starts[is_same] = np.searchsorted(data.times, part["time"] - data.spacing / 2)

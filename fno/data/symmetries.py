@@ -1,7 +1,10 @@
 """The symmetries of a dataset's equation, which turn one trajectory into many."""
 
 import logging
+import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,23 +30,24 @@ class Symmetries:
         data: A dataset that states its equation.
 
     Attributes:
-        shifts: Pairs of a symmetry and the shifts (shift, axis) that may follow it.
+        shifts: Pairs of a symmetry and the shifts that may follow it. A shift is the flat index of the point to
+            which it takes the origin.
     """
 
     def __init__(self, data: Dataset) -> None:
-        self.shifts: list[tuple[Symmetry, Tensor]] = []
+        self.shifts: list[tuple[Symmetry, Sequence[int]]] = []
+        self.shape = data.shape
         flow = data.equation()
         forcing = data.physics.forcing if data.physics else "none"
         stored = data.source
         if stored is None and forcing in STEADY_FORCINGS:
             return  # the stored grid cannot hold the source, so nothing shows what keeps it
-        source = torch.zeros(flow.field_shape) if stored is None else stored
-        source = source.reshape(-1, *data.shape).double()
+        source = None if stored is None or not stored.any() else stored.reshape(-1, *data.shape)
         for symmetry in flow.symmetry_group():
-            shifts = _shifts_between(symmetry(source), source)
+            shifts = range(math.prod(data.shape)) if source is None else _shifts_between(symmetry(source), source)
             if not flow.homogeneous:
-                shifts = _zero_among(shifts)
-            if len(shifts):
+                shifts = [0] if 0 in shifts else []
+            if shifts:
                 self.shifts.append((symmetry, shifts))
         is_in_the_file = stored is not None and len(flow.forcings) == 1
         # Random stirring is another draw of the same process under any symmetry.
@@ -61,7 +65,11 @@ class Symmetries:
             return fields
         index, rest = divmod(pick * len(self.shifts), 1)
         symmetry, shifts = self.shifts[int(index)]
-        return _shifted(symmetry(fields), shifts[int(rest * len(shifts))])
+        return self._transformed(fields, symmetry, shifts[int(rest * len(shifts))])
+
+    def _transformed(self, fields: Tensor, symmetry: Symmetry, shift: int) -> Tensor:
+        cells = [int(count) for count in np.unravel_index(shift, self.shape)]
+        return symmetry(fields).roll(cells, tuple(range(-len(cells), 0)))
 
     def _keep_those_of_the_whole_forcing(self, flow: Equation, data: Dataset) -> None:
         """An equation's class may bring a forcing that the file does not hold as a source. Try it on a frame."""
@@ -74,50 +82,42 @@ class Symmetries:
 
         plain = sources(frame)
 
-        def commutes(symmetry: Symmetry, cells: Tensor) -> bool:
-            miss = sources(_shifted(symmetry(frame), cells)) - _shifted(symmetry(plain), cells)
+        def commutes(symmetry: Symmetry, shift: int) -> bool:
+            miss = sources(self._transformed(frame, symmetry, shift)) - self._transformed(plain, symmetry, shift)
             return bool(miss.norm() <= SAME_TENDENCY * plain.norm())
 
         kept = []
         for symmetry, shifts in self.shifts:
             # The first shifts and the last move by the least that they can, which no pattern survives by chance.
-            if all(commutes(symmetry, cells) for cells in (*shifts[:2], shifts[-1])):
+            if all(commutes(symmetry, shift) for shift in (*shifts[:2], shifts[-1])):
                 kept.append((symmetry, shifts))
-            elif not shifts[0].any() and commutes(symmetry, shifts[0]):
+            elif shifts[0] == 0 and commutes(symmetry, 0):
                 kept.append((symmetry, shifts[:1]))
         self.shifts = kept
 
 
-def symmetries_of(data: Dataset, required: bool = False) -> Symmetries | None:
-    """A dataset's symmetries, or None if its equation is unknown.
+def knows_equation(data: Dataset, required: bool = False) -> bool:
+    """Whether a dataset's equation can be built, as `Symmetries` needs.
 
     Args:
         data: The dataset.
         required: Raise, and do not just warn, if the file names a user's equation whose class is not at hand.
     """
     if data.physics is None:
-        return None
+        return False
     try:
         data.equation()
     except InputError as error:
         if required:
             raise
-        logger.warning("the windows are not augmented, because %s", error)
-        return None
-    return Symmetries(data)
+        logger.warning("the windows are not augmented: %s", error)
+        return False
+    return True
 
 
-def _shifts_between(image: Tensor, source: Tensor) -> Tensor:
-    """The shifts (shift, axis) that take `image` to `source`, both (channel, *space)."""
+def _shifts_between(image: Tensor, source: Tensor) -> Sequence[int]:
+    """The shifts that take `image` to `source`, both (channel, *space)."""
     axes = tuple(range(1, source.ndim))
     product = torch.fft.rfftn(source, dim=axes) * torch.fft.rfftn(image, dim=axes).conj()
     overlap = torch.fft.irfftn(product, source.shape[1:]).sum(0)
-    return (overlap >= SAME_SOURCE * source.square().sum()).nonzero()
-
-
-def _zero_among(shifts: Tensor) -> Tensor:
-    return shifts[~shifts.any(1)]
-
-
-def _shifted(fields: Tensor, cells: Tensor) -> Tensor:
-    return fields.roll(cells.tolist(), tuple(range(-len(cells), 0)))
+    return (overlap.flatten() >= SAME_SOURCE * source.square().sum()).nonzero()[:, 0].tolist()

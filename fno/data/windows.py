@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fno.data.seen import unseen
 from fno.data.splits import Samples, Span, split
-from fno.data.symmetries import Symmetries, symmetries_of
+from fno.data.symmetries import Symmetries, knows_equation
 from fno.settings import Training
 from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
@@ -140,7 +140,7 @@ class Windows(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             self.spans: list[Span] = getattr(parts, part)
             require_no_gaps(data, self.spans)
             wanted = part == "training" if augment is None else augment
-            self._symmetries = symmetries_of(data, required=bool(augment)) if wanted else None
+            self._symmetries = Symmetries(data) if wanted and knows_equation(data, required=bool(augment)) else None
         counts = [span.stop - span.start - in_steps - out_steps + 1 for span in self.spans]
         self._firsts = np.cumsum([0, *counts])
 
@@ -204,7 +204,7 @@ class TrainingWindows:
         self.settings = settings
         self.dtype = dtype
         self.length = settings.frames_read(len(data.times))
-        self.symmetries: Symmetries | None = symmetries_of(data) if settings.augment else None
+        self.symmetries = Symmetries(data) if settings.augment and data.physics else None
         self._draws = np.repeat(np.arange(len(spans)), settings.windows or 1)
         self.per_epoch = len(self._draws)
         self.steps_per_epoch = math.ceil(self.per_epoch / settings.batch_size)

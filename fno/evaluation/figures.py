@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 from fno.evaluation.statistics import QR_BINS, QR_RANGE
-from torch_cfd.plots.trajectory import new_figure, save
+from torch_cfd.plots import new_figure, save
 
 FIGURES = ("rollout.png", "pdfs.png", "qr.png")
 TRUTH: dict[str, Any] = {"color": "0.7", "linewidth": 3.5, "label": "truth"}

@@ -25,7 +25,7 @@ from torch_cfd._support import cluster
 from torch_cfd._support.files import exclusive, replacing, require_writable
 from torch_cfd._support.progress import bars_hidden
 from torch_cfd.errors import InputError
-from torch_cfd.plots.trajectory import new_figure, save
+from torch_cfd.plots import new_figure, save
 
 
 class Run(NamedTuple):

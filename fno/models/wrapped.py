@@ -14,7 +14,8 @@ from torch_cfd._support import plugins
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 
-Factory = Callable[..., nn.Module]
+ModuleLike = nn.Module | Callable[..., nn.Module] | str
+"""A module, a function or class that makes one, or that function's name as "package.module:factory"."""
 FACTORY_ARGUMENTS = ("in_steps", "out_steps", "channels", "shape", "length", "spacing")
 """A factory is given those of these that it has a parameter for."""
 
@@ -95,20 +96,22 @@ def frames_given(module: nn.Module, history: Tensor) -> int:
         return call_module(module, history.to(device)).shape[1]
 
 
-def made_by(model: nn.Module | Factory | str, config: ModelConfig) -> nn.Module:
+def made_by(model: ModuleLike, config: ModelConfig | None) -> nn.Module:
     """A user's module, from any of the ways to give one.
 
     Args:
-        model: The module, a function or class that makes it, or that function's name as "package.module:factory".
-        config: Supplies the `FACTORY_ARGUMENTS`.
+        model: The module, or its factory.
+        config: Supplies the `FACTORY_ARGUMENTS`, if they are known.
     """
     factory = plugins.load(model) if isinstance(model, str) else model
+    if isinstance(factory, Wrapped):
+        return factory.module
     if isinstance(factory, nn.Module):
         return factory
     if not callable(factory):
         raise InputError(f"a model must be a torch.nn.Module, or a function that makes one; got {model!r}")
     signature = inspect.signature(factory)
-    arguments = {name: getattr(config, name) for name in FACTORY_ARGUMENTS if name in signature.parameters}
+    arguments = {name: getattr(config, name) for name in FACTORY_ARGUMENTS if config and name in signature.parameters}
     try:
         signature.bind(**arguments)
     except TypeError as error:

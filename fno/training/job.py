@@ -18,8 +18,8 @@ from fno.io import model_files
 from fno.io.model_files import CHECKPOINT_FILE, MODEL_FILE
 from fno.io.tensor_files import read_tensors
 from fno.losses.objective import Loss
-from fno.models import Forecaster, Wrapped
-from fno.models.wrapped import Factory
+from fno.models import Forecaster, Wrapped, as_forecaster
+from fno.models.wrapped import ModuleLike
 from fno.settings import CUSTOM
 from fno.training.checkpoint import Progress, restore, save_checkpoint, stored_job
 from fno.training.custom import code_identity, loss_functions
@@ -54,7 +54,7 @@ def train(
     data: Path | str,
     out: Path | str,
     *,
-    model: nn.Module | Factory | str | None = None,
+    model: ModuleLike | None = None,
     loss: Loss | str | None = None,
     device: torch.device | str = "cpu",
     overwrite: bool = False,
@@ -194,7 +194,7 @@ def _job_of(data: Dataset, planned: Plan, functions: dict[str, Loss], device: to
 
 
 def _stored_result(folder: Path, untrained: Forecaster, device: torch.device) -> TrainingResult:
-    model = model_files.load(folder, device, untrained.module if isinstance(untrained, Wrapped) else None)
+    model = as_forecaster(model_files.load(folder, device, untrained if isinstance(untrained, Wrapped) else None))
     return TrainingResult(model, model.provenance["history"])
 
 
@@ -206,7 +206,7 @@ def _describe(model: Forecaster, data: Dataset, parts: Split, job: Job, progress
         "history": progress.history,
         "seconds": progress.seconds,
         "physics": physics_of(data),
-        **cluster.on_leader(lambda: record_of(data, parts)),
+        **cluster.on_leader(lambda: record_of(data, parts, model.provenance)),
     }
     if isinstance(model, Wrapped):
         model.remember()

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from fno.data.compatibility import positional_encoding
 from fno.data.splits import Samples, Span, Split
+from fno.data.symmetries import knows_equation
 from fno.data.windows import read_whole, require_room
-from fno.models import Forecaster, Wrapped, build, seeded
+from fno.models import Forecaster, Wrapped, build, known_forecaster, seeded
 from fno.models.identity import example_frames
 from fno.models.scaling import channel_moments, is_well_scaled, root_or_one
 from fno.models.sizes import rough_sizes
-from fno.models.wrapped import Factory, frames_given, made_by
+from fno.models.wrapped import ModuleLike, frames_given, made_by
 from fno.settings import (
     CUSTOM,
     FINER_NETWORKS,
@@ -56,9 +57,7 @@ class Plan(NamedTuple):
     model: Forecaster
 
 
-def plan(
-    data: Dataset, given: dict[str, Any], module: nn.Module | Factory | str | None = None, revision: int = REVISION
-) -> Plan:
+def plan(data: Dataset, given: dict[str, Any], module: ModuleLike | None = None, revision: int = REVISION) -> Plan:
     """Complete the settings from the defaults of the model and the preset, and from the data themselves.
 
     Args:
@@ -67,7 +66,13 @@ def plan(
         module: The user's own model, in any form that `made_by` takes.
         revision: Of the defaults.
     """
+    known = known_forecaster(module) if isinstance(module, nn.Module) else None
+    if known is not None:  # a trained model goes on with its own numbers of frames
+        given = {"in_steps": known.config.in_steps, "out_steps": known.config.out_steps} | given
+        module = known.module if isinstance(known, Wrapped) else known
     settings = _over_the_recipe(data, given, module is not None)
+    if settings.augment and data.physics and not knows_equation(data, required="augment" in given):
+        settings = settings.but(augment=False)
     samples = Samples(data)
     settings = _fitted(settings, given, samples.longest_window(settings.validation, settings.held_out))
     if module is not None:
@@ -89,7 +94,9 @@ def plan(
         if settings.model in FOURIER_MODELS and not given.keys() & {"modes", "latent_grid"}:
             settings = _sized_for(frames, settings, given)
     if isinstance(module, nn.Module):
-        return Plan(settings, parts, Wrapped(_config(data, settings).but(standardised=standardised), module))
+        wrapped = Wrapped(_config(data, settings).but(standardised=standardised), module)
+        wrapped.provenance = {} if known is None else known.provenance
+        return Plan(settings, parts, wrapped)
     return Plan(settings, parts, _untrained(data, settings, standardised))
 
 

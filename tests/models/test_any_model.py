@@ -131,6 +131,19 @@ def test_a_module_from_elsewhere_is_scored_on_the_held_out_part(dataset):
     assert scores["error"] == scores["persistence_error"] > 0
 
 
+def test_a_bare_module_is_saved_and_loaded(tmp_path):
+    module = linear()
+    fno.save(module, tmp_path)
+    assert torch.equal(fno.load(tmp_path, model=nn.Conv2d(3, 2, 1)).weight, module.weight)
+
+
+def test_further_training_forgets_nothing_that_was_seen(run, dataset, model_folder):
+    run("data-gen forced-turbulence --grid 16 --resolution 16 --warmup 0 --frames 10 --samples 3 --seed 7")
+    further = fno.train("runs/data.h5", "further", model=fno.load(model_folder), epochs=1).model
+    assert fno.evaluate(further, "runs/data.h5").rows == [2]
+    assert fno.evaluate(further, dataset).rows == [18, 19]
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

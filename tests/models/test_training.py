@@ -1,4 +1,3 @@
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -6,14 +5,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import TINY_MODEL, error, flags
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fno
 import torch_cfd as cfd
-from fno.data.symmetries import Symmetries
 from fno.data.seen import unseen
 from fno.data.splits import Span
+from fno.data.symmetries import Symmetries
 from fno.data.windows import TrainingWindows
 from fno.evaluation.scores import forecast_errors
 from fno.settings import Training
