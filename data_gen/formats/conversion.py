@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_gen.formats.divergence import require_solenoidal
+from data_gen.formats.divergence import is_solenoidal, require_solenoidal
 from data_gen.formats.physics import Description, Setting
 from torch_cfd import operators
 from torch_cfd.errors import InputError
@@ -47,6 +47,8 @@ class Conversion:
         self.grid = Grid(self.shape, self.physics.length)
         if self._holds_velocity:
             self._examine_velocity(self._aligned(ends)[:, :, : self.grid.ndim].double())
+        elif self.grid.ndim == 2 and self.found.components == 1 and self.found.kind is None:
+            self._require_no_hidden_velocity()
 
     @property
     def fields(self) -> dict[str, int]:
@@ -123,6 +125,20 @@ class Conversion:
             if self._surplus and is_moving and self.description.origin("mean_flow") != "a flag":
                 settings["mean_flow"] = Setting(mean.tolist(), "the first frame")
         self.physics = self.description.physics
+
+    def _require_no_hidden_velocity(self) -> None:
+        """Two samples or frames that only their place names may be the components of a velocity."""
+        found = self.found
+        for letter, count, second in (("n", found.samples, (1, 0)), ("t", found.frames, (0, 1))):
+            if count != 2 or letter not in found.by_place:
+                continue
+            pair = self._aligned(np.stack([found.frame(0, 0), found.frame(*second)])[:, None]).double()
+            if is_solenoidal(self.grid, pair.reshape(1, 2, *self.shape)):
+                view = found.views[0]
+                raise InputError(
+                    f"{view.name} has an axis of length 2 along which it looks like a velocity. Pass --axes "
+                    f"{view.axes.replace(letter, 'c')} if it is, or else --axes {view.axes}."
+                )
 
     def _aligned(self, values: np.ndarray, dtype: np.dtype | None = None) -> Tensor:
         """Frames on the points x_i = iL/n, with x before y and this project's sign."""

@@ -35,8 +35,7 @@ def require_solenoidal(grid: Grid, velocity: Tensor, description: Description, t
     """
     terms = _terms(grid, velocity)
     share = _share(terms)
-    typical_term = velocity.norm() / max(grid.length)
-    if share <= SOLENOIDAL_BELOW or terms.norm() <= SHEAR_BELOW * typical_term:
+    if share <= SOLENOIDAL_BELOW or _is_shear(grid, velocity, terms):
         return
     problem = f"the velocity is not incompressible: its divergence is {share:.0%} of its terms"
     if _share(_terms(grid, velocity.flip(1))) < EXPLAINED * share:
@@ -59,6 +58,16 @@ def require_solenoidal(grid: Grid, velocity: Tensor, description: Description, t
             "from n (sample), t (time), c (component), x and y."
         )
     logger.warning("%s. The solver sees only the incompressible part.", problem)
+
+
+def is_solenoidal(grid: Grid, fields: Tensor) -> bool:
+    """Whether fields (frame, axis, *shape) on `grid` are plainly the components of an incompressible velocity."""
+    terms = _terms(grid, fields)
+    return _share(terms) <= SOLENOIDAL_BELOW and not _is_shear(grid, fields, terms)
+
+
+def _is_shear(grid: Grid, velocity: Tensor, terms: Tensor) -> bool:
+    return bool(terms.norm() <= SHEAR_BELOW * velocity.norm() / max(grid.length))
 
 
 def _terms(grid: Grid, velocity: Tensor) -> Tensor:

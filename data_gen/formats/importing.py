@@ -1,5 +1,6 @@
 """Convert another program's file into a dataset."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -56,6 +57,7 @@ def import_file(path: Path | str, out: Path | str, overwrite: bool = False, **se
         layout, found = read_layout(file, options.layout, request_of(file, options, flags))
         if layout == "dataset" and not settings:
             raise InputError(f"{path} is already a dataset. To state other physics for it, pass those flags.")
+        _require_values(found)
         description = Description(found, layout, options, flags)
         conversion = Conversion(description)
         blueprint = _blueprint(_job(conversion, out), conversion, layout)
@@ -109,6 +111,12 @@ class _Copier:
         self.gaps += int(np.isnan(values).sum())
 
 
+def _require_values(found: Trajectories) -> None:
+    frames = itertools.product(range(found.samples), range(found.frames))
+    if all(np.isnan(found.frame(sample, frame)).all() for sample, frame in frames):
+        raise InputError(f"{found.views[0].name} in {found.file.path} holds only NaN or missing values")
+
+
 def _job(conversion: Conversion, out: Path) -> Job:
     models = [conversion.options] if conversion.physics is None else [conversion.options, conversion.physics]
     job = Job.of(*models, command="import", file=file_fingerprint(conversion.found.file.path), reading=READING)
@@ -125,7 +133,7 @@ def _was_read_alike(conversion: Conversion, out: Path) -> bool:
         row = int(np.flatnonzero(data.frames_written).max())
         frame = int(data.frames_written[row]) - 1
         expected = conversion.convert(conversion.found.frame(row, frame)[None, None])[0].numpy()
-        tolerance = SAME_VALUES * np.abs(expected).max()
+        tolerance = SAME_VALUES * np.abs(np.nan_to_num(expected)).max()
         same_frame = np.allclose(data.values(row, frame, frame + 1), expected, rtol=0, atol=tolerance)
         return same_frame and np.allclose(data.times, conversion.description.times)
     return False

@@ -206,6 +206,8 @@ class Trap:
         ("ragged.csv", lambda path: Path(path).write_text("1,5,2\n1,2\n"), "line 2 of ragged.csv has 2 values"),
         ("typo.csv", lambda path: Path(path).write_text("1,5,2\n1,2o,3\n"), "line 2 of typo.csv holds '2o'"),
         ("error.csv", lambda path: Path(path).write_text("#DIV/0!,5,2\n1,2,7\n"), "holds '#DIV/0!'"),
+        ("nan.npy", lambda path: np.save(path, np.full((3, 8, 8), np.nan)), "only NaN"),
+        ("pairs.npy", lambda path: np.save(path, np.stack([sampled("u")[0], sampled("v")[0]], 1)), "--axes ncxy"),
         ("spectrum.npy", lambda path: np.save(path, np.fft.fft2(sampled("w"))), "is complex"),
         ("psi.npz", lambda path: np.savez(path, psi=sampled("w")), "neither a vorticity nor a whole velocity"),
         ("two.npz", lambda path: np.savez(path, a=sampled("w"), b=sampled("w")), "--variable"),
@@ -246,6 +248,14 @@ def test_a_velocity_in_separate_arrays(run):
     run("data-gen import d.npz --variable u --length 1 --viscosity 0.1 --spacing 1 --form velocity --out velocity.h5")
     assert error(imported()[0], sampled("w")) < 1e-13
     assert error(imported("velocity.h5")[0], np.stack([sampled("u"), sampled("v")], 2)) == 0
+
+
+def test_w_beside_u_and_v_needs_the_equation(run):
+    np.savez("d.npz", u=sampled("u"), v=sampled("v"), w=sampled("w"))
+    line = "data-gen import d.npz --length 1 --viscosity 0.1 --spacing 1"
+    assert "third component or a vorticity" in run(line, status=1)
+    run(line, "--equation", "navier-stokes-2d")
+    assert error(imported()[0], sampled("w")) < 1e-13
 
 
 def test_a_velocity_shows_that_its_axes_are_swapped(run):

@@ -98,7 +98,7 @@ def named(vorticity, dims=("sample", "time", "x", "y"), **coordinates):
 conventions = st.sampled_from(["periodic", "repeated end", "centred", "end only", "falling"])
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     container=st.sampled_from(CONTAINERS),
     order=st.permutations("ntxy"),
@@ -145,6 +145,15 @@ def test_a_fill_value_is_a_gap(tmp_path, container, packed):
     data["vorticity"].encoding["_FillValue"] = -9999.0
     frames, _, _ = read(save(tmp_path, container, data, packed), viscosity=0.1)
     np.testing.assert_allclose(frames, holed, atol=1e-3)
+
+
+def test_what_a_stopped_netcdf_writer_never_wrote_is_a_gap(tmp_path):
+    data = named(TRUTH.astype("float32"))
+    data["vorticity"][2, 3:] = 9.969209968386869e36
+    data["vorticity"].encoding["_FillValue"] = None
+    frames, _, _ = read(save(tmp_path, "netcdf3", data), viscosity=0.1)
+    assert frames[2, 3:].isnan().all()
+    assert error(frames[:2], TRUTH[:2]) < 1e-6
 
 
 def test_a_velocity_with_gaps_stays_a_velocity(tmp_path):

@@ -137,7 +137,7 @@ class AxisNamer:
         coordinates = loose_coordinates(self.file)
         self._match_time(coordinates.get("t", []))
         self._match_space({letter: found[0] for letter, found in coordinates.items() if letter in SPACE})
-        ndim = self.ndim or self._space_count or 2
+        ndim = self.ndim or self._space_count or (3 if len(self.shape) == len(names.ORDER) else 2)
         self._place_components(ndim)
         self._place_space(ndim)
         self._place_the_rest(ndim)
@@ -210,9 +210,10 @@ class AxisNamer:
         is_expected = self.components is not None or self.one_frame or ndim == 3
         if not is_expected:  # by its place alone: last, or after the time
             time = self._letters.index("t") if "t" in self._letters else len(self.shape)
-            fitting = [axis for axis in fitting if axis > time or axis == len(self.shape) - 1]
+            last = [axis for axis in self._free if axis == len(self.shape) - 1 and self.shape[axis] in (2, 3)]
+            fitting = last or [axis for axis in fitting if axis > time]
             fitting = [axis for axis in fitting if not self.dims[axis]]
-        if len(fitting) > 1 and self._letters[: fitting[0]].count("t"):
+        if len(fitting) > 1 and "t" in self._letters[: fitting[0]]:
             self._refuse(f"{len(fitting)} of its axes could hold the {count} components")
         if fitting:
             self._letters[fitting[-1]] = "c"

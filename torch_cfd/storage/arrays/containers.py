@@ -20,6 +20,8 @@ from torch_cfd.storage.arrays.text import read_text
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 """How netCDF-4 marks the placeholder of a dimension that has no coordinates."""
+UNWRITTEN = 9.969209968386869e36
+"""What netCDF puts in the real values that a program never wrote, unless it names another fill value."""
 DAMAGE = (
     OSError,
     ValueError,
@@ -108,9 +110,15 @@ def _matlab(path: Path, stack: ExitStack) -> ArrayFile:
 
 
 def _netcdf(path: Path, stack: ExitStack) -> ArrayFile:
-    if h5py.is_hdf5(path):
-        return _hdf5(path, stack)
-    import xarray
+    file = _hdf5(path, stack) if h5py.is_hdf5(path) else _classic_netcdf(path, stack)
+    for name, array in file.arrays.items():
+        if array.stored.dtype.kind == "f":
+            file.attributes[name] = {"_FillValue": array.stored.dtype.type(UNWRITTEN), **file.attributes[name]}
+    return file
+
+
+def _classic_netcdf(path: Path, stack: ExitStack) -> ArrayFile:
+    import xarray  # it loads pandas, which other files should not wait for
 
     classic = stack.enter_context(xarray.open_dataset(path, engine="scipy", mask_and_scale=False, **_RAW_TIMES))
     file = ArrayFile(path, {}, {"": classic.attrs})
@@ -164,15 +172,18 @@ def _flattened(content: Mapping[str, Any], group: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{name}/")
         elif isinstance(value, torch.Tensor):
-            yield name, (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+            is_short = value.is_floating_point() and value.itemsize < 4  # NumPy has no bfloat16
+            yield name, (value.float() if is_short else value).numpy(force=True)
+        elif _is_list_of(value, torch.Tensor) and len({item.shape for item in value}) == 1:
+            yield from _flattened({name: torch.stack(list(value))})
         elif isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
             yield from _flattened(dict(zip(value.dtype.names, value.item())), f"{name}/")
-        elif isinstance(value, np.ndarray | int | float) or _is_list_of_numbers(value):
+        elif isinstance(value, np.ndarray | int | float) or _is_list_of(value, int | float):
             yield name, np.asarray(value)
 
 
-def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
 
 
 _RAW_TIMES: dict[str, Any] = {"decode_times": False, "decode_timedelta": False}

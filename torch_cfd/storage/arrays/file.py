@@ -86,7 +86,10 @@ class ArrayFile:
             *index: Slices of its leading axes.
         """
         index += (slice(None),) * (len(self.shape(name)) - len(index))
-        values = self.arrays[name][index]
+        try:
+            values = self.arrays[name][index]
+        except OSError as error:
+            raise InputError(f"{name} in {self.path} is damaged ({error})") from None
         attributes = self.attributes.get(name, {})
         if encoding := {key: plain(attributes[key], keep_type=True) for key in ENCODING if key in attributes}:
             values = _decoded(values, encoding)

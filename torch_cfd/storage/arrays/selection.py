@@ -8,8 +8,9 @@ from torch_cfd.storage.arrays import names
 from torch_cfd.storage.arrays.axes import loose_coordinates
 from torch_cfd.storage.arrays.file import ArrayFile
 
-FLOW_VARIABLES = {"vorticity", "velocity", "u"}
-"""An equation of one of these alone takes its flow under any usual name, and in either form."""
+FLOW_VARIABLES = {"vorticity", "velocity", "scalars"}
+"""An equation with no others takes its flow under any usual name, and in either form."""
+FIRST_COMPONENTS = {key for keys in names.VELOCITY_COMPONENTS for key in keys[:2]}
 
 
 class Selection(NamedTuple):
@@ -39,28 +40,23 @@ def select(
         plain: Whether the arrays need not be a flow.
     """
     candidates = _candidates(file)
-    velocity = _velocity_components(file, candidates, ndim) if fields.keys() <= {*FLOW_VARIABLES, "scalars"} else []
+    is_flow = fields.keys() <= FLOW_VARIABLES and ndim != 1
     if variable is not None:
         chosen = [file.only(name.strip(), range(0)) for name in variable.split(",")]
-        if len(chosen) == 1 and chosen[0] in velocity and not plain:
-            chosen = velocity  # one component is no vorticity
-    elif fields.keys() - FLOW_VARIABLES and all(_named(candidates, name) for name in fields):
+        if is_flow and not plain and len(chosen) == 1 and names.key(chosen[0]) in FIRST_COMPONENTS:
+            velocity = _velocity_components(file, candidates, ndim)
+            chosen = velocity if chosen[0] in velocity else chosen  # one component is no vorticity
+    elif fields and not is_flow and all(_named(candidates, name) for name in fields):
         return Selection({_named(candidates, name)[0]: count for name, count in fields.items()}, None, ndim)
     else:
-        chosen = velocity or [_single_array(file, candidates, plain or ndim == 1)]
-    if chosen == velocity:
-        return Selection(dict.fromkeys(chosen, 0), "velocity", ndim or len(chosen))
-    if len(chosen) > 1:
-        return Selection(dict.fromkeys(chosen), None, ndim)
-    (name,) = chosen
-    if names.key(name) in names.VELOCITY:
-        return Selection(
-            {name: ndim or (3 if 3 in file.shape(name)[-4:] and file.rank(name) > 4 else 2)}, "velocity", ndim
-        )
-    if names.key(name) in names.VORTICITY and not fields.keys() - FLOW_VARIABLES:
-        return Selection({name: 0}, "vorticity", ndim)
+        chosen = _velocity_components(file, candidates, ndim) if is_flow else []
+        chosen = chosen or [_single_array(file, candidates, any_quantity=plain or not is_flow)]
+        chosen += _named(candidates, "scalars") if "scalars" in fields else []
+    if is_flow:
+        return _as_flow(file, chosen, ndim)
     channels = sum(max(count, 1) for count in fields.values())
-    return Selection({name: channels if fields.keys() - FLOW_VARIABLES and channels > 1 else None}, None, ndim)
+    components = channels if len(chosen) == 1 and channels > 1 else None
+    return Selection(dict.fromkeys(chosen, components), None, ndim)
 
 
 def component_order(file: ArrayFile, name: str, axes: str) -> list[int]:
@@ -91,31 +87,53 @@ def _named(candidates: list[str], *keys: str) -> list[str]:
     return [name for name in candidates if names.key(name) in keys]
 
 
+def _as_flow(file: ArrayFile, chosen: list[str], ndim: int | None) -> Selection:
+    """What the names of a flow's arrays say of their kind and their components."""
+    keys = tuple(names.key(name) for name in chosen)
+    arrays: dict[str, int | None] = dict.fromkeys(chosen)
+    if len(keys) > 1 and any(keys == usual[: len(keys)] for usual in names.VELOCITY_COMPONENTS):
+        return Selection(dict.fromkeys(chosen, 0), "velocity", ndim or len(chosen))
+    if keys[0] in names.VELOCITY:
+        shape = file.shape(chosen[0])
+        has_three = shape[-1] == 3 or (shape[-4:-3] == (3,) and shape[-3] > 3)
+        ndim = ndim or (3 if has_three else 2)
+        return Selection(arrays | {chosen[0]: ndim}, "velocity", ndim)
+    if keys[0] in names.VORTICITY:
+        return Selection(arrays | {chosen[0]: 0}, "vorticity", ndim)
+    return Selection(arrays, None, ndim)
+
+
 def _velocity_components(file: ArrayFile, candidates: list[str], ndim: int | None) -> list[str]:
-    if ndim == 1:
-        return []
     for keys in names.VELOCITY_COMPONENTS:
-        first, second, third = (_named(candidates, key) for key in keys)
-        components = first + second + third
-        if len(first) != 1 or len(components) < 2 or len(second) > 1 or len(third) > 1:
+        found = [_named(candidates, key) for key in keys]
+        components = [matches[0] for matches in found if len(matches) == 1]
+        if len(found[0]) != 1 or len(components) < 2:
             continue
-        if len(components) == 3 and (ndim or _space_axes(file, first[0])) == 2:
-            return components[:2]  # beside u and v in a plane, w is the vorticity
-        if second or (keys[2] != "w" or "z" in loose_coordinates(file)):
+        has_w = keys[2] == "w" and bool(found[2])  # in a plane, that is a usual name of the vorticity
+        if len(components) == 3:
+            return components[: ndim or _space_axes(file, components[0], has_w)]
+        if not has_w or "z" in loose_coordinates(file):
             return components
     return []
 
 
-def _space_axes(file: ArrayFile, name: str) -> int:
+def _space_axes(file: ArrayFile, name: str, has_w: bool) -> int:
+    """How many space axes the first of three components has."""
     letters = {names.dimension_letter(dim) for dim in file.arrays[name].dims} | loose_coordinates(file).keys()
-    return len(letters & set(names.SPACE)) or min(file.rank(name), 3)
+    if count := len(letters & set(names.SPACE)):
+        return max(count, 2)
+    unknown = file.rank(name) - int("t" in letters)
+    if unknown > 2 and has_w:
+        raise InputError(
+            f"w in {file.path} may be a third component or a vorticity. Pass --equation navier-stokes-3d or "
+            "--equation navier-stokes-2d."
+        )
+    return 3 if unknown > 2 else 2
 
 
 def _single_array(file: ArrayFile, candidates: list[str], any_quantity: bool) -> str:
     if len(candidates) > 1:
         candidates = _named(candidates, *names.VELOCITY) or _named(candidates, *names.VORTICITY) or candidates
-    if len(candidates) > 1:
-        candidates = _named(candidates, "u") if any_quantity and _named(candidates, "u") else candidates
     if len(candidates) != 1:
         advice = "Choose with --variable" if candidates else "None is a field"
         raise InputError(f"{file.path} has {file.contents}. {advice}.")
