@@ -34,10 +34,10 @@ def test_each_model_gives_its_stored_forecast(kind):
         assert model.provenance["seen"] == sorted(data.trajectories[:2].tolist())
 
 
-# tests/version1/jobs holds what these commands wrote in release 0.1. The first has a flag that its forcing ignores.
+# tests/version1/jobs holds what these commands wrote in release 0.1. The first has a flag that changes nothing.
 GENERATE = (
-    "data-gen forced-turbulence --grid 12 --resolution 8 --warmup 1 --frames 6 --length 1 1 --injection-rate 0.3 "
-    "--dt 0.05"
+    "data-gen forced-turbulence --grid 12 --resolution 8 --warmup 1 --frames 6 --length 1 1 --dt 0.05 "
+    "--hyperviscosity-order 3"
 )
 SIMULATE = (
     "torch-cfd simulate kolmogorov --grid 12 --resolution 12 --viscosity 0.5 --warmup 0 --dt 0.02 --dtype float64"
@@ -66,6 +66,7 @@ def unseen_rows(model, path):
     "line",
     [
         f"{GENERATE} --samples 12 --out generated.h5",
+        GENERATE.replace("1 1", "1").replace("order 3", "order 2") + " --samples 12 --out generated.h5",
         f"{SIMULATE} --frames 3 --out simulated.h5",
         f"{TRAIN} --out trained",
         IMPORT,
@@ -98,8 +99,9 @@ def test_an_extended_dataset_keeps_its_frames_and_its_held_out_split(run, old_jo
     assert unseen_rows("trained", "generated.h5") == [11, 12, 13]
 
 
-def test_the_same_flow_generated_again_counts_as_seen(run, old_jobs):
-    run(GENERATE, "--samples", 13, "--out", "again.h5")
+@pytest.mark.parametrize("change", ["", "--length 1 --warmup 2 --resolution 12"])
+def test_the_same_flow_generated_again_counts_as_seen(run, old_jobs, change):
+    run(f"{GENERATE} {change}", "--samples", 13, "--out", "again.h5")
     assert unseen_rows("trained", "again.h5") == [11, 12]
 
 

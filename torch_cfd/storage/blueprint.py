@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -193,6 +194,13 @@ class Blueprint:
 def channel_counts(fields: Mapping[str, int]) -> list[int]:
     """How many channels of a stacked frame each of the `fields` takes."""
     return [max(components, 1) for components in fields.values()]
+
+
+def recorded_settings(file: h5py.File) -> dict[str, Any]:
+    """The settings of the job that made `file`, or none if another program did."""
+    with suppress(KeyError, ValueError, TypeError):
+        return dict(json.loads(file.attrs["settings"]))
+    return {}
 
 
 def digest(*parts: Mapping[str, Any] | np.ndarray | int | str) -> int:

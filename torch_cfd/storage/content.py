@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,16 +11,10 @@ import xxhash
 
 from torch_cfd._support.fingerprints import Fingerprint
 from torch_cfd.storage.blueprint import digest
+from torch_cfd.storage.earlier import earlier_fingerprint
 
 if TYPE_CHECKING:
     from torch_cfd.storage.reader import Dataset
-
-EARLIER_PHYSICS = (
-    *("equation", "form", "length", "viscosity", "drag", "hyperviscosity", "hyperviscosity_order", "beta"),
-    *("mean_flow", "diffusivities", "reaction_rates", "forcing", "forcing_wavenumber", "forcing_amplitude"),
-    *("injection_rate", "correlation_time", "dealias", "seed"),
-)
-"""The settings that release 0.1 hashed into a fingerprint."""
 
 
 class Placement(NamedTuple):
@@ -83,7 +77,7 @@ class Content:
             total.update(numbers[rows].tobytes())
         for row in rows:
             total.update(self.keys(row).tobytes())
-        return Fingerprint(total.hexdigest(), lambda: self._earlier_fingerprint)
+        return Fingerprint(total.hexdigest(), cache(lambda: earlier_fingerprint(data)))
 
     @cached_property
     def placement(self) -> Placement:
@@ -122,16 +116,6 @@ class Content:
                     neighbours[row].append((owner, shift))
                     neighbours[owner].append((row, -shift))
         return neighbours
-
-    @cached_property
-    def _earlier_fingerprint(self) -> str:
-        """What release 0.1 recorded: a hash of the description and of each sample's last frame."""
-        data = self.data
-        physics = {name: getattr(data.physics, name) for name in EARLIER_PHYSICS} if data.physics else {}
-        if physics and "forcing_wavenumber" not in data.attributes:
-            physics["forcing_wavenumber"] = 4  # its default was an int, which JSON tells from 4.0
-        last_frames = (digest(data.values(sample, -1)) for sample in range(data.samples))
-        return f"{digest(physics, data.times, *self._stored('source', 'viscosity'), *last_frames):016x}"
 
     def _stored(self, *names: str) -> list[np.ndarray]:
         return [self.data.file[name][:] for name in names if name in self.data.file]

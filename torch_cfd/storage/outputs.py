@@ -1,6 +1,5 @@
 """A dataset as the output of a job: start, resume, extend or replace it, and give it its name once it is whole."""
 
-import json
 import logging
 import math
 import shutil
@@ -17,7 +16,7 @@ from torch_cfd._support.memory import gigabytes, ulimit
 from torch_cfd._support.progress import progress
 from torch_cfd._support.sharing import share
 from torch_cfd.errors import InputError
-from torch_cfd.storage.blueprint import FORMAT_VERSION, Blueprint, Piece
+from torch_cfd.storage.blueprint import FORMAT_VERSION, Blueprint, Piece, recorded_settings
 from torch_cfd.storage.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -168,7 +167,7 @@ def _stored_settings(path: Path) -> Stored:
     with suppress(OSError, KeyError, ValueError, TypeError), h5py.File(path, "r") as file:
         as_named = path.suffix == files.PARTIAL or file["frames_written"][:].min() == len(file["time"])
         if as_named and file.attrs["format_version"] <= FORMAT_VERSION:
-            return dict(json.loads(file.attrs["settings"]))
+            return recorded_settings(file)
     return {}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from torch_cfd.errors import InputError
+from torch_cfd.storage.earlier import earlier_numbers
 from torch_cfd.storage.reader import Dataset
 
 PATTERNS = 4
@@ -61,6 +62,9 @@ def was_seen(data: Dataset, provenance: Mapping[str, Any]) -> np.ndarray:
     if "sketches" in provenance:
         rest = np.flatnonzero(~seen).tolist()
         seen[rest] = _overlap_sketches(data, rest, provenance["sketches"])
+    else:
+        for spelt_otherwise in earlier_numbers(data):
+            seen |= [number in numbers for number in spelt_otherwise]
     return seen
 
 
