@@ -15,11 +15,19 @@ class InputError(ReportedError, ValueError):
 
 
 class BlowUpError(ReportedError, ArithmeticError):
-    """A simulation became infinite or NaN."""
+    """A simulation became infinite or NaN.
+
+    Args:
+        sample: Its index in the flattened batch.
+        time: When it was noticed.
+        cfl: The CFL number of the step shortly before.
+    """
 
     def __init__(self, sample: int, time: float, cfl: float) -> None:
         super().__init__(sample, time, cfl)
-        self.sample, self.time, self.cfl = sample, time, cfl
+        self.sample = sample
+        self.time = time
+        self.cfl = cfl
 
     def __str__(self) -> str:
         return (
@@ -33,12 +41,15 @@ class ResolutionWarning(UserWarning):
 
 
 def explained(error: "ValidationError") -> str:
-    """Invalid settings, in one line."""
+    """The problems that pydantic's `error` found in some settings, in one line."""
     problems = []
     for problem in error.errors():
-        name, message = "".join(map(str, problem["loc"][:1])), problem["msg"].removeprefix("Value error, ")
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             problems.append(f"there is no setting {name!r}")
+        elif name:
+            problems.append(f"{name}: {message[0].lower()}{message[1:]}; got {problem['input']!r}")
         else:
-            problems.append(f"{name}: {message[0].lower()}{message[1:]}; got {problem['input']!r}" if name else message)
+            problems.append(message)
     return "; ".join(problems)

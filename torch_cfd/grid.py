@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd import transforms
 from torch_cfd._support.memory import require_memory
 from torch_cfd.errors import InputError
 
 Dealias = Literal["3/2", "2/3"]
+
+FEWEST_POINTS = 4
+BYTES_PER_POINT = 40
+"""What the least work on a grid takes: a float64 field, its spectrum and a few symbols."""
+WHOLE_CELL_TOLERANCE = 1e-4
+"""A shift this close to whole cells, as one read from single-precision coordinates is, counts as whole."""
 
 
 @dataclass(frozen=True, init=False)
@@ -25,6 +32,11 @@ class Grid:
     resolution. With K = `max_modes`, the last axis runs over the modes 0…K and every other axis over
     0…K, −K…−1. `dealias="3/2"` retains every mode below Nyquist, and `"2/3"` those up to (n − 1)//3.
     Products are free of aliasing under both rules.
+
+    Args:
+        shape: The points on each axis, at least 4.
+        length: The box's side: one number, or one for each axis.
+        dealias: Which modes are retained.
     """
 
     shape: tuple[int, ...]
@@ -36,20 +48,21 @@ class Grid:
     ) -> None:
         if np.ndim(shape) != 1 or not 1 <= len(shape) <= 3:
             raise InputError(f"shape must list one to three sizes, such as (64, 64); got {shape!r}")
-        if not all(isinstance(n, Integral) and n >= 4 for n in shape):
-            raise InputError(f"each axis needs a whole number of at least 4 points; got {tuple(shape)}")
+        if not all(isinstance(n, Integral) and n >= FEWEST_POINTS for n in shape):
+            raise InputError(f"each axis needs a whole number of at least {FEWEST_POINTS} points; got {tuple(shape)}")
         lengths = np.asarray(length, dtype=float).reshape(-1)
         if lengths.size not in (1, len(shape)) or not (np.isfinite(lengths) & (lengths > 0)).all():
             raise InputError(f"length must be one positive number, or one per axis; got {length!r}")
         if dealias not in ("3/2", "2/3"):
             raise InputError(f"dealias must be '3/2' or '2/3'; got {dealias!r}")
-        require_memory(40 * math.prod(map(int, shape)), f"a grid of {' × '.join(map(str, shape))} points")
+        require_memory(BYTES_PER_POINT * math.prod(map(int, shape)), f"a grid of {' × '.join(map(str, shape))} points")
         object.__setattr__(self, "shape", tuple(int(n) for n in shape))
         object.__setattr__(self, "length", tuple(np.broadcast_to(lengths, len(shape)).tolist()))
         object.__setattr__(self, "dealias", dealias)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -59,14 +72,17 @@ class Grid:
 
     @property
     def max_modes(self) -> tuple[int, ...]:
+        """The highest retained mode number on each axis."""
         return tuple((n - 1) // (2 if self.dealias == "3/2" else 3) for n in self.shape)
 
     @property
     def spectral_shape(self) -> tuple[int, ...]:
+        """The trailing dimensions of a spectrum, written `modes` in shapes."""
         return spectral_shape(self.max_modes)
 
     @property
     def max_wavenumbers(self) -> tuple[float, ...]:
+        """The highest retained physical wavenumber on each axis."""
         return tuple(2 * math.pi * m / length for m, length in zip(self.max_modes, self.length))
 
     @property
@@ -93,7 +109,8 @@ class Grid:
         if not isinstance(degree, Integral) or degree < 1:
             raise InputError(f"degree must be a whole number of at least 1; got {degree!r}")
         points = self if degree == 1 else self.padded_for(degree)
-        return self.retain(points.to_spectral(function(points.to_physical(spectrum))))
+        values = function(points.to_physical(spectrum, repeatable=True))
+        return self.retain(points.to_spectral(values, repeatable=True))
 
     @property
     def complete(self) -> "Grid":
@@ -101,7 +118,7 @@ class Grid:
         return Grid(self.shape, self.length)
 
     def resized(self, shape: Sequence[int]) -> "Grid":
-        """The same box and dealiasing rule at another resolution."""
+        """The same box and dealiasing rule with the points `shape`."""
         return Grid(shape, self.length, self.dealias)
 
     def holding(self, spectrum: Tensor) -> "Grid":
@@ -134,20 +151,30 @@ class Grid:
         """How many modes each stored one stands for: 2, or 1 where the last mode number is 0."""
         return 1.0 + self.modes()[-1].sign()
 
-    def to_spectral(self, field: Tensor) -> Tensor:
-        """The retained modes of a real field (..., *shape)."""
-        self.require_field(field)
-        return self.retain(torch.fft.rfftn(field, dim=self.axes, norm="forward"))
+    def to_spectral(self, field: Tensor, repeatable: bool = False) -> Tensor:
+        """The retained modes (..., *modes) of a field.
 
-    def to_physical(self, spectrum: Tensor) -> Tensor:
-        """Evaluate a spectrum of any size on this grid, without its modes at or beyond Nyquist."""
+        Args:
+            field: Real, (..., *shape).
+            repeatable: On the CPU and without derivatives, gives the same bits for any batch and thread count.
+        """
+        self.require_field(field)
+        return self.retain(transforms.real_forward(field, self.axes, repeatable))
+
+    def to_physical(self, spectrum: Tensor, repeatable: bool = False) -> Tensor:
+        """Evaluate a spectrum on this grid, as (..., *shape).
+
+        Args:
+            spectrum: (..., *modes) of any size. Its modes at or beyond this grid's Nyquist are left out.
+            repeatable: As in `to_spectral`.
+        """
         spectrum = spectrum[..., : (self.shape[-1] + 1) // 2]
         for axis, n in zip(self.axes[:-1], self.shape):
-            spectrum = torch.fft.ifft(_resize(spectrum, axis, n), dim=axis, norm="forward")
-        return torch.fft.irfft(spectrum, self.shape[-1], norm="forward")
+            spectrum = transforms.inverse(_resize(spectrum, axis, n), axis, repeatable)
+        return transforms.real_inverse(spectrum, self.shape[-1], repeatable)
 
     def retain(self, spectrum: Tensor) -> Tensor:
-        """Truncate or zero-pad a spectrum of any size to this grid's retained modes."""
+        """Truncate or zero-pad a `spectrum` (..., *modes) of any size to this grid's retained modes."""
         if spectrum.shape[-self.ndim :] == self.spectral_shape:
             return spectrum
         spectrum = spectrum[..., : self.spectral_shape[-1]]
@@ -157,20 +184,24 @@ class Grid:
         return torch.nn.functional.pad(spectrum, (0, missing)) if missing else spectrum
 
     def resample(self, field: Tensor) -> Tensor:
-        """Spectral interpolation or truncation of a field of any resolution onto this grid."""
+        """Spectral interpolation or truncation of a `field` (..., *points) of any resolution, to (..., *shape)."""
         shape = field.shape[-self.ndim :]
         return field if shape == self.shape else self.to_physical(Grid(shape).to_spectral(field))
 
     def shifted(self, field: Tensor, cells: Sequence[float]) -> Tensor:
-        """A field that was sampled at x_i + cells · L/n, evaluated at this grid's points. Whole cells are exact."""
+        """Evaluate at this grid's points a field that was sampled beside them. Shifts by whole cells are exact.
+
+        Args:
+            field: (..., *shape), sampled at x_i + cells · L/n.
+            cells: The offset on each axis.
+        """
         whole = [round(offset) for offset in cells]
         field = field.roll(whole, self.axes) if any(whole) else field
-        if np.allclose(cells, whole, rtol=0, atol=1e-4):
+        if np.allclose(cells, whole, rtol=0, atol=WHOLE_CELL_TOLERANCE):
             return field
         grid = self.complete
-        angle = sum(
-            m * (2 * math.pi * (w - offset) / n) for m, offset, w, n in zip(grid.modes(), cells, whole, self.shape)
-        )
+        fractions = np.subtract(whole, cells) / self.shape
+        angle = sum(mode * (2 * math.pi * fraction) for mode, fraction in zip(grid.modes(), fractions.tolist()))
         spectrum = grid.to_spectral(field)
         return grid.to_physical(spectrum * torch.exp(1j * torch.as_tensor(angle)).to(spectrum))
 
@@ -196,7 +227,12 @@ class Grid:
         return squared_magnitude(amplitudes) * multiplicity, wavenumbers
 
     def mean_square(self, spectrum: Tensor, weight: Tensor | float = 1.0) -> Tensor:
-        """Σ weight(k) |spectrum(k)|², which for weight 1 is mean(field²)."""
+        """Σ weight(k) |spectrum(k)|² as (...), which for weight 1 is mean(field²).
+
+        Args:
+            spectrum: (..., *modes).
+            weight: A number, or a symbol (*modes).
+        """
         power = squared_magnitude(spectrum)
         return (power * (weight * self.multiplicity()).to(power)).sum(self.axes)
 
@@ -208,12 +244,12 @@ class Grid:
             inner: The highest mode of each axis that is not outer. By default the outer eighth is.
         """
         outer, total = self.tail_powers(spectrum, inner).unbind(-1)
-        return (outer / total.clamp(min=torch.finfo(total.dtype).tiny)).sqrt().to(spectrum.real.dtype)
+        return (outer / total.clamp(min=torch.finfo(total.dtype).tiny)).sqrt()
 
     def tail_powers(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
-        """The `mean_square` of the outer modes and of all, (..., 2) in float64. The arguments are those of `tail`."""
+        """The `mean_square` of the outer modes and of all, (..., 2). The arguments are those of `tail`."""
         weights = _tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
-        power = squared_magnitude(spectrum.to(torch.complex128)).flatten(-self.ndim)
+        power = squared_magnitude(spectrum).flatten(-self.ndim)
         return power @ torch.from_numpy(weights).to(power).T
 
     def require_field(self, field: Tensor, name: str = "the field") -> None:
@@ -245,6 +281,7 @@ def unaliased_size(top: int, degree: int) -> int:
 
 
 def spectral_shape(max_modes: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a spectrum with these highest mode numbers."""
     return (*(2 * m + 1 for m in max_modes[:-1]), max_modes[-1] + 1)
 
 
@@ -254,22 +291,26 @@ def squared_magnitude(spectrum: Tensor) -> Tensor:
 
 
 def rms(spectra: Tensor) -> Tensor:
-    """For spectra (item, field, *modes), the root of each item's mean(field²) summed over fields. It makes no
-    temporaries.
-    """
-    whole, unpaired = (
-        torch.linalg.vector_norm(torch.view_as_real(part).flatten(1), dim=1) for part in (spectra, spectra[..., 0])
-    )
+    """For `spectra` (item, field, *modes), the root of each item's mean(field²) summed over fields: (item,)."""
+    whole = torch.linalg.vector_norm(torch.view_as_real(spectra).flatten(1), dim=1)
+    unpaired = torch.linalg.vector_norm(torch.view_as_real(spectra[..., 0]).flatten(1), dim=1)
     return (2 * whole.square() - unpaired.square()).sqrt()
 
 
 @cache
 def smooth_size(at_least: int, multiple_of: int = 2) -> int:
-    """The next size of the form 2^a 3^b 5^c that `multiple_of` divides."""
-    size = -(-at_least // multiple_of) * multiple_of
-    while pow(30, size.bit_length(), size):
+    """The first size from `at_least` on of the form 2^a 3^b 5^c that `multiple_of` divides."""
+    size = math.ceil(at_least / multiple_of) * multiple_of
+    while not _has_only_small_factors(size):
         size += multiple_of
     return size
+
+
+def _has_only_small_factors(size: int) -> bool:
+    for factor in (2, 3, 5):
+        while size % factor == 0:
+            size //= factor
+    return size == 1
 
 
 @cache
@@ -283,7 +324,8 @@ def _tail_weights(max_modes: tuple[int, ...], inner: tuple[int, ...]) -> np.ndar
     """Each mode's multiplicity, flattened: first beyond `inner` only, and then for all."""
     modes = _mode_numbers(max_modes)
     outer = reduce(np.logical_or, (np.abs(numbers) > top for numbers, top in zip(modes, inner)))
-    return (np.stack([outer, np.ones_like(outer)]) * (1 + (modes[-1] > 0)).astype(np.uint8)).reshape(2, -1)
+    multiplicity = np.where(modes[-1] > 0, 2, 1).astype(np.uint8)
+    return np.stack([np.where(outer, multiplicity, 0), np.broadcast_to(multiplicity, outer.shape)]).reshape(2, -1)
 
 
 def _resize(spectrum: Tensor, axis: int, size: int) -> Tensor:
@@ -294,5 +336,6 @@ def _resize(spectrum: Tensor, axis: int, size: int) -> Tensor:
     top = (min(old, size) - 1) // 2
     gap = list(spectrum.shape)
     gap[axis] = size - 2 * top - 1
-    positive, negative = spectrum.narrow(axis, 0, top + 1), spectrum.narrow(axis, old - top, top)
+    positive = spectrum.narrow(axis, 0, top + 1)
+    negative = spectrum.narrow(axis, old - top, top)
     return torch.cat([positive, spectrum.new_zeros(()).expand(gap), negative], axis)

@@ -3,26 +3,36 @@
 import torch
 from torch import Tensor
 
+EDGE_ROUND_OFF = 1e-9
+"""A highest mode this close below an edge may be rounded onto it, and so gets a shell beyond."""
+
 
 class Shells:
-    """Sorts modes of the given `magnitude` into the shells edges[i] ≤ |k| < edges[i + 1], and ignores the rest.
+    """Sorts modes into the shells edges[i] ≤ |k| < edges[i + 1], and ignores the rest.
 
-    `index` holds each mode's shell, counted from 1.
+    Args:
+        magnitude: Each mode's |k|, (*modes).
+        edges: (shell + 1,), increasing.
+
+    Attributes:
+        centres: The middle of each shell, (shell,).
+        index: Each mode's shell, flattened and counted from 1.
     """
 
     def __init__(self, magnitude: Tensor, edges: Tensor) -> None:
-        self.centres, self._shape = (edges[1:] + edges[:-1]) / 2, magnitude.shape
+        self.centres = (edges[1:] + edges[:-1]) / 2
+        self._shape = magnitude.shape
         self.index = torch.bucketize(magnitude.flatten(), edges, right=True)
         self._one_mode_each = magnitude.ndim == 1 and torch.equal(self.index, torch.arange(len(edges) + 1))
 
     @classmethod
     def uniform(cls, magnitude: Tensor, width: float) -> "Shells":
         """Shells centred on 0, `width`, 2·`width`, …, as far as there are modes."""
-        count = int(magnitude.max() / width + 0.5 + 1e-9) + 1
+        count = int(magnitude.max() / width + 0.5 + EDGE_ROUND_OFF) + 1
         return cls(magnitude, (torch.arange(count + 1, dtype=torch.float64) - 0.5) * width)
 
     def sum(self, values: Tensor) -> Tensor:
-        """(..., *modes) → (..., shell)."""
+        """The sum (..., shell) of `values` (..., *modes) in each shell."""
         return self.sum_with_rest(values)[..., 1:-1]
 
     def sum_with_rest(self, values: Tensor) -> Tensor:
@@ -34,7 +44,7 @@ class Shells:
         return totals.scatter_add(-1, self.index.to(values.device).expand_as(values), values)
 
     def spread(self, totals: Tensor) -> Tensor:
-        """The adjoint of `sum_with_rest`: each mode gets its shell's value."""
+        """The adjoint of `sum_with_rest`: each mode gets its shell's value in `totals` (..., shell + 2)."""
         if self._one_mode_each:
             return totals
         index = self.index.to(totals.device).expand(*totals.shape[:-1], -1)

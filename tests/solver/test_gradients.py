@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import jit
 from torch_cfd.backends.cuda import step_function
+from torch_cfd.stepping import checkpoints
 from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
@@ -150,7 +151,8 @@ def test_vectorised_jacobians():
 
 
 @pytest.mark.parametrize("name", ["2-D", "2-D, timed forcing", "3-D, closures"])
-def test_checkpointed_gradient_equals_the_plain_one(name):
+def test_checkpointed_gradient_equals_the_plain_one(name, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SMALL_GRAPH_BYTES", 0)
     _, (initial, viscosity, source) = problem(name)
 
     def loss(w, p, f):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from torch_cfd.derivatives import under_torch_func
 from torch_cfd.equations.fields import Fields
 from torch_cfd.equations.linear import Linear, LinearTerm
 from torch_cfd.equations.terms import PolynomialTerm
@@ -80,6 +81,10 @@ class Equation(Fields, Parametrised):
         fields = self._fields_of_terms
         kind = "velocity" if fields == self.grid.ndim == 1 else "scalar"
         return (Variable("u", kind, components=0 if fields == 1 else fields),)  # type: ignore[arg-type]
+
+    def advecting_velocity(self, state: Tensor) -> Tensor | None:
+        declared = type(self).unknowns is not Equation.unknowns
+        return super().advecting_velocity(state) if declared else None
 
     def coefficient(self, value: Parameter, name: str, signed: bool = False) -> Tensor:
         """A checked parameter in float64 on the CPU, shaped to broadcast against a state.
@@ -191,7 +196,7 @@ class Equation(Fields, Parametrised):
             term = self._rebuilt().quadratic or self.quadratic
         else:
             term = self.quadratic
-        if inputs == self._term_inputs():
+        if inputs == self._term_inputs() and not under_torch_func():  # a transform's tensors die with it
             self._last_term = (inputs, term)
         return term
 

@@ -98,12 +98,12 @@ class Fields:
         shape = self.field_shape
         if field.shape[-len(shape) :] != shape:
             raise InputError(f"{name} has shape {tuple(field.shape)}, which must end in {shape}")
-        spectrum = self.grid.to_spectral(field)
+        spectrum = self.grid.to_spectral(field, repeatable=True)
         return self.constrained(spectrum.unsqueeze(-self.grid.ndim - 1) if shape == self.grid.shape else spectrum)
 
     def to_field(self, state: Tensor) -> Tensor:
         """The array (..., *field_shape) of a state (..., field, *modes)."""
-        return self.grid.to_physical(state.squeeze(-self.grid.ndim - 1))
+        return self.grid.to_physical(state.squeeze(-self.grid.ndim - 1), repeatable=True)
 
     def constrained(self, state: Tensor) -> Tensor:
         """The admissible state nearest to `state` (..., field, *modes). It applies to initial fields and sources."""

@@ -137,8 +137,9 @@ class Force(Source):
     """
 
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
-        force = vector_spectrum(equation.grid, self._field(equation, time, state), "the force")
-        return equation.source_of_force(force)
+        force = vector_spectrum(equation.grid, self._field(equation, time, state), "the force", repeatable=True)
+        source = equation.source_of_force(force)
+        return equation.constrained(summed([source], equation, source))
 
 
 @dataclass(eq=False)

@@ -85,7 +85,7 @@ class RandomRing(NamedForcing):
         for stream in self.streams:
             generator = np.random.default_rng([self.seed, stream, slot % 2**63, 1])
             noise = torch.from_numpy(generator.standard_normal((small.ndim, *small.shape)))
-            force = small.to_spectral(noise) * ring
+            force = small.to_spectral(noise, repeatable=True) * ring
             if small.ndim > 1:
                 force = solenoidal(small, force)
             forces.append(force / small.mean_square(force).sum().sqrt())
@@ -140,10 +140,10 @@ class Reaction(NamedForcing):
         active, scalars = state.tensor_split([equation.flow_fields], axis)
         if len(self.rates) != scalars.shape[axis]:
             raise InputError(f"there are {len(self.rates)} reaction rates for {scalars.shape[axis]} scalars")
-        values = grid.to_physical(scalars)
+        values = grid.to_physical(scalars, repeatable=True)
         each_rate = [equation.coefficient(rate, "a reaction rate", signed=True) for rate in self.rates]
         rates = torch.cat(torch.broadcast_tensors(*each_rate), axis).to(values)
-        source = grid.to_spectral(rates * values * (1 - values.abs()))
+        source = grid.to_spectral(rates * values * (1 - values.abs()), repeatable=True)
         without_mean = source * grid.wavenumber_squared().sign().to(values)
         return torch.cat([torch.zeros_like(active), without_mean], axis)
 

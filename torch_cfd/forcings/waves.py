@@ -32,7 +32,7 @@ class Kolmogorov(NamedForcing):
         small = _grid_holding(self.wavenumber, grid.max_modes[1], grid)
         force = torch.zeros((grid.ndim, *small.shape), dtype=torch.float64)
         force[0] = torch.sin(2 * math.pi * self.wavenumber * small.coordinates()[1] / grid.length[1])
-        source = equation.source_of_force(grid.retain(small.to_spectral(force)))
+        source = equation.source_of_force(grid.retain(small.to_spectral(force, repeatable=True)))
         return equation.coefficient(self.amplitude, "amplitude", signed=True) * source
 
 
@@ -55,7 +55,7 @@ class DiagonalWave(NamedForcing):
         small = _grid_holding(self.wavenumber, min(grid.max_modes), grid)
         diagonal = torch.as_tensor(sum(x / length for x, length in zip(small.coordinates(), grid.length)))
         phase = 2 * math.pi * self.wavenumber * diagonal
-        source = grid.retain(small.to_spectral(phase.sin() + phase.cos()))[None]
+        source = grid.retain(small.to_spectral(phase.sin() + phase.cos(), repeatable=True))[None]
         momentum = equation.momentum
         if momentum is not None:
             if grid.ndim == 3:

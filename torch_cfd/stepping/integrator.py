@@ -24,12 +24,12 @@ from torch_cfd.stepping.exponentials import exponentials
 from torch_cfd.stepping.sources import Sources, Varying
 from torch_cfd.stepping.steppers import as_symbols, as_weight, stepper_named
 from torch_cfd.stepping.tableau import Tableau
+from torch_cfd.stepping.tables import Tables
 
 __all__ = ["Integrator", "Samples", "quadratic_tendency", "rows"]
 
 MODE_STEPS_PER_CALL = 30_000_000
 """About a second of compiled code, which cannot be interrupted."""
-TABLEAU_CACHE_BYTES = 256 * 1024**2
 
 _FORWARD_MODE = threading.Lock()
 """torch has one level of forward-mode differentiation for the whole process."""
@@ -78,8 +78,7 @@ class Integrator:
         self.has_closure = bool(self.sources.closures)
         self._example = example
         self._graph_size = GraphSize()
-        self._tableaus: dict[tuple[float, Samples], Tableau] = {}
-        self._tableaus_lock = threading.Lock()
+        self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
 
     def advance(
         self, state: Tensor, time: float, dt: float, steps: int, every: int | None = None, samples: Samples = None
@@ -150,7 +149,7 @@ class Integrator:
     def _advance(
         self, term: PolynomialTerm, state: Tensor, time: float, dt: float, steps: int, every: int, samples: Samples
     ) -> Tensor:
-        tableau = self._tableau(dt, samples)
+        tableau = self._tables.get(dt, samples)
         varies = self.has_closure or not self.autonomous
         short_blocks = varies or term.tracked or records_graph(state, tableau.weights, self.sources.steady)
         longest = STEPS_PER_CHECKPOINT if short_blocks else max(1, MODE_STEPS_PER_CALL // state.numel())
@@ -231,20 +230,6 @@ class Integrator:
     @cached_property
     def _graphs(self) -> StepGraphs:
         return StepGraphs(self._shared_polynomial)
-
-    def _tableau(self, dt: float, samples: Samples) -> Tableau:
-        """The table for a step. The most recently used ones are kept."""
-        key = (dt, tuple(samples) if samples is not None and len(self.linear) > 1 else None)
-        with self._tableaus_lock:
-            tableau = self._tableaus.pop(key, None)
-            if tableau is None:
-                with torch.set_grad_enabled(self.linear.requires_grad):  # as for the polynomial
-                    tableau = self.stepper.tableau(rows(self.linear, samples), dt, self._example, self.coupled)
-            self._tableaus[key] = tableau
-            bytes_with_packed_copy = 2 * tableau.weights.nbytes
-            if len(self._tableaus) > max(2, TABLEAU_CACHE_BYTES // bytes_with_packed_copy):
-                del self._tableaus[next(iter(self._tableaus))]
-        return tableau
 
     def _per_sample(self, symbols: Tensor) -> Tensor:
         return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")

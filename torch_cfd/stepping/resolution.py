@@ -15,6 +15,10 @@ BUILT_UP = 2
 """A tail counts once it is this many times the initial one: a noisy initial field is the caller's choice."""
 NOISE_EPS = 1000
 """A field that began at zero and stays within this many ε of the largest one is only its rounding error."""
+SAFE_POWERS = (1e-26, 1e26)
+"""Mean squares that float32 can split into their parts."""
+PIECE_MODES = 2**16
+"""Frames are measured in pieces of this size, whose temporaries stay in the cache."""
 
 
 def resolution_warning(tail: float) -> str | None:
@@ -57,7 +61,15 @@ class TailWatch:
 
     def _tails(self, frames: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The tail and the size of each group of fields, (sample, frame, group)."""
-        by_field = to_numpy(self._grid.tail_powers(frames.detach()))
+        by_field = self._powers(frames)
+        if not SAFE_POWERS[0] < by_field.max() < SAFE_POWERS[1]:
+            by_field = self._powers(frames.to(torch.complex128))
         outer, total = np.moveaxis(np.add.reduceat(by_field, self._group_starts, axis=2), -1, 0)
         with np.errstate(invalid="ignore"):
             return np.sqrt(np.nan_to_num(outer / total)), np.sqrt(total)
+
+    def _powers(self, frames: Tensor) -> np.ndarray:
+        flat = frames.detach().flatten(0, 1)
+        pieces = [flat] if flat.is_cuda else flat.split(max(1, PIECE_MODES // flat[0].numel()))
+        powers = torch.cat([self._grid.tail_powers(piece) for piece in pieces])
+        return to_numpy(powers).reshape(*frames.shape[:3], 2)

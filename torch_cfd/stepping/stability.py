@@ -14,6 +14,8 @@ from torch_cfd.stepping.integrator import Integrator, decay_rates
 
 FRACTIONS = np.linspace(0, 1, 17)[1:]
 """The modes that are examined, as fractions of the highest."""
+SINGLE_RANGE = (1e-15, 1e15)
+"""Speeds need only single precision. States of other sizes are rescaled for it."""
 
 
 class Stability:
@@ -50,20 +52,21 @@ class Stability:
         grid = self.equation.grid
         state = state.detach()
         velocity = self.equation.advecting_velocity(state)
-        at_rest = np.where(np.isfinite(norms(state)), 0.0, np.nan)[:, None]
+        size = norms(state)[:, None]
+        at_rest = np.where(np.isfinite(size), 0.0, np.nan)
         if velocity is None:
             return at_rest.repeat(len(scales), 1)
-        # Single precision is enough, in units that keep it from overflowing. Powers of two change no digit.
-        units = np.ldexp(1.0, np.frexp(norms(velocity))[1].clip(*_exponent_range(velocity)))
-        scaled = torch.view_as_real(velocity) / velocity.real.new_tensor(units).view(-1, *[1] * velocity.ndim)
-        speed = grid.to_physical(torch.view_as_complex(scaled.float().contiguous())).abs().flatten(2)
+        unit = np.ones_like(size)
+        if not ((size > SINGLE_RANGE[0]) & (size < SINGLE_RANGE[1])).all():
+            unit = np.ldexp(1.0, np.frexp(size)[1])  # a power of two changes no digit
+            velocity = velocity / torch.from_numpy(unit).to(velocity.device).view(-1, *[1] * (velocity.ndim - 1))
+        speed = grid.to_physical(velocity.to(torch.complex64), repeatable=True).abs_().flatten(2)
         components = speed.unflatten(1, (-1, min(grid.ndim, speed.shape[1]))).unbind(2)
-        largest_scale = scales.max()
         fastest = []
-        for row in scales / largest_scale:
-            rate = sum((component * scale for component, scale in zip(components[1:], row[1:])), components[0] * row[0])
-            fastest.append(rate.amax((1, 2)))
-        return at_rest + to_numpy(torch.stack(fastest, 1)) * largest_scale * units[:, None]
+        for row in scales.tolist():
+            terms = [component * scale for component, scale in zip(components, row) if scale] or [0 * components[0]]
+            fastest.append(sum(terms[1:], terms[0]).amax((1, 2)))
+        return at_rest + to_numpy(torch.stack(fastest, 1)) * unit
 
     @cached_property
     def _damping(self) -> np.ndarray:
@@ -93,8 +96,3 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def _norms(state: Tensor) -> Tensor:
     """In float64, where the squares of float32 values can neither vanish nor overflow."""
     return torch.linalg.vector_norm(torch.view_as_real(state.detach()).flatten(1), dim=1, dtype=torch.float64)
-
-
-def _exponent_range(like: Tensor) -> tuple[int, int]:
-    limits = np.finfo(np.float32 if like.dtype == torch.complex64 else np.float64)
-    return limits.minexp, limits.maxexp - 1

@@ -101,9 +101,10 @@ class AdaptiveSteps:
         first = schedule[0]
         if any(not part.smooth for part in integrator.sources.timed):
             self._pulses = Pulses(integrator.sources, first.start, schedule[-1].end, self.error.tolerance)
-        # An autonomous flow changes little in a segment that is stable, so two trial steps can stand for it.
+        # Autonomous advection changes little in a segment that is stable, so two trial steps can stand for it.
         advects = integrator.equation.advecting_velocity(state[:1].detach()) is not None
-        self._checks_whole_segments = not (integrator.autonomous and advects)
+        reacts = integrator.equation.has_nonlinear or integrator.term.wiring.degree > 2
+        self._checks_whole_segments = reacts or not (integrator.autonomous and advects)
         longest = first.interval if integrator.autonomous else first.interval * first.count / FEWEST_STEPS
         for sample, stable in zip(samples, self.stability.largest_step(state)):
             sample.dt = min(longest, stable)
@@ -200,7 +201,7 @@ class AdaptiveSteps:
     def _resized(self, dt: float, error: float) -> float:
         if not math.isfinite(error):
             return dt / 2
-        factor = (AIM / error) ** (1 / self.integrator.stepper.order) if error > 1e-300 else MOST_GROWTH
+        factor = (AIM / float(error)) ** (1 / self.integrator.stepper.order) if error > 0 else MOST_GROWTH
         return dt * min(MOST_GROWTH, max(1 / MOST_SHRINKING, factor))
 
 

@@ -26,30 +26,31 @@ def radices(size: int) -> tuple[int, ...]:
     if size in LAST_PASS_COSTS:
         return (size,)
     plans = [(radix, *radices(size // radix)) for radix in PASS_COSTS if size % radix == 0]
-    return min(
-        plans, key=lambda plan: round(sum(map(PASS_COSTS.__getitem__, plan[:-1])) + LAST_PASS_COSTS[plan[-1]], 6)
-    )
+    return min(plans, key=_cost)
+
+
+def _cost(plan: tuple[int, ...]) -> float:
+    """Rounded, so that plans with the same passes in another order tie."""
+    *others, last = plan
+    return round(sum(PASS_COSTS[radix] for radix in others) + LAST_PASS_COSTS[last], 6)
 
 
 def transform(
     code: Function, inputs: Sequence[Array], outputs: Sequence[Array], size: int, between: Pointwise | None = None
 ) -> None:
-    """Transform the lines `inputs` to space, and the lines `outputs` back to modes, without scaling.
+    """Write transforms without scaling. Working depth first keeps each part of a long line in the nearest cache.
 
-    `between` maps the inputs' values at a point to the outputs'. Working depth first keeps each
-    part of a long line in the nearest cache.
+    Args:
+        code: The function that is being written.
+        inputs: The lines to take from modes to points.
+        outputs: The lines to take from points to modes.
+        size: The points in a line.
+        between: Maps the inputs' values at a point to the outputs'. It is needed where there are both.
     """
     radix = radices(size)[0]
     stride = size // radix
     if stride == 1:
-        values = [_dft([line.read(i) for i in range(radix)], +1) for line in inputs]
-        if between:
-            values = [list(line) for line in zip(*(between(list(point)) for point in zip(*values)))]
-        elif outputs:
-            values = [[line.read(i) for i in range(radix)] for line in outputs]
-        for line, points in zip(outputs or inputs, values):
-            for i, value in enumerate(_dft(points, -1) if outputs else points):
-                line.write(i, value)
+        _innermost(inputs, outputs, radix, between)
         return
     for line in inputs:
         _pass(code, line, radix, stride, +1)
@@ -57,6 +58,19 @@ def transform(
         transform(code, [line + offset for line in inputs], [line + offset for line in outputs], stride, between)
     for line in outputs:
         _pass(code, line, radix, stride, -1)
+
+
+def _innermost(inputs: Sequence[Array], outputs: Sequence[Array], radix: int, between: Pointwise | None) -> None:
+    """The inverse's last pass and the forward transform's first, with the points in registers between them."""
+    lines = [_dft([line.read(i) for i in range(radix)], +1) for line in inputs]
+    if between:
+        by_point = [between(list(point)) for point in zip(*lines)]
+        lines = [list(values) for values in zip(*by_point)]
+    elif outputs:
+        lines = [[line.read(i) for i in range(radix)] for line in outputs]
+    for line, values in zip(outputs or inputs, lines):
+        for i, value in enumerate(_dft(values, -1) if outputs else values):
+            line.write(i, value)
 
 
 def _pass(code: Function, line: Array, radix: int, stride: int, sign: int) -> None:
@@ -90,14 +104,18 @@ def _dft(values: list[Complex], sign: int) -> list[Complex]:
 
 
 def _odd_dft(values: list[Complex], sign: int) -> list[Complex]:
-    n, halves = len(values), range(1, len(values) // 2 + 1)
-    even, odd = [values[j] + values[-j] for j in halves], [values[j] - values[-j] for j in halves]
+    """`_dft` of an odd length, from the even and odd parts, which halves the multiplications."""
+    n = len(values)
+    halves = range(1, n // 2 + 1)
+    even = [values[j] + values[-j] for j in halves]
+    odd = [values[j] - values[-j] for j in halves]
     result = [reduce(operator.add, even, values[0])] * n
     for k in halves:
         roots = [_root(sign * j * k, n) for j in halves]
         cosines = reduce(operator.add, (value * root.real for value, root in zip(even, roots)), values[0])
         sines = reduce(operator.add, (value * root.imag for value, root in zip(odd, roots))) * 1j
-        result[k], result[-k] = cosines + sines, cosines - sines
+        result[k] = cosines + sines
+        result[-k] = cosines - sines
     return result
 
 

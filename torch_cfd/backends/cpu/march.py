@@ -53,11 +53,11 @@ def march(
         return make_dual(*(half.contiguous() for half in frames.chunk(2, 2)))
     layout = _layout(term.grid.max_modes, state.itemsize // 2, max(term.wiring.degree, 2))
     if term.grid.ndim > 1:
-        return _March.apply(_Run(layout, term, tableau, steps, every), state, tableau.weights, forcing)
+        return _Run(layout, term, tableau, steps, every)(state, forcing)
     tableau = Tableau(tableau.pattern, _fold(tableau.weights, 1, layout.lanes), tableau.coupled)
     forcing = None if forcing is None else _fold(forcing, 0, layout.lanes)
     run = _Run(layout, term, tableau, steps, every)
-    frames = _March.apply(run, _fold(state, 0, layout.lanes), tableau.weights, forcing)
+    frames = run(_fold(state, 0, layout.lanes), forcing)
     return frames.movedim(-2, 1).flatten(0, 1)[: len(state)]
 
 
@@ -93,6 +93,11 @@ class _Run:
     tableau: Tableau
     steps: int
     every: int
+
+    def __call__(self, state: Tensor, forcing: Tensor | None) -> Tensor:
+        if records_graph(state, self.tableau.weights, forcing):
+            return _March.apply(self, state, self.tableau.weights, forcing)
+        return self.forward(state, forcing)
 
     def forward(self, state: Tensor, forcing: Tensor | None, **tapes: Tensor | None) -> Tensor:
         return self._launch(self.term.wiring, self.tableau.pattern, self._weights(), state, forcing, **tapes)

@@ -17,6 +17,8 @@ from torch_cfd.backends.cpu.layout import VECTOR_BYTES
 
 INTEGER = ir.IntType(64)
 ADDRESS = ir.PointerType()
+NEGLIGIBLE = 1e-15
+"""A part of a root of unity that is smaller than this is zero but for rounding."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Value:
             return self if other == 1 else -self
         return self._apply("mul", other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __floordiv__(self, other: Value | int) -> Value:
         return self._apply("udiv", other)
@@ -56,6 +59,7 @@ class Value:
         return Value(self.builder, self.builder.icmp_signed(">", self.raw, _raw(other)))
 
     def choose(self, if_true: Value | int, if_false: Value | int) -> Value:
+        """`if_true` where this comparison holds, and otherwise `if_false`."""
         return Value(self.builder, self.builder.select(self.raw, _raw(if_true), _raw(if_false)))
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
@@ -91,14 +95,16 @@ class Complex:
             return Complex(self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re)
         if isinstance(other, Value):
             return Complex(self.re * other, self.im * other)
-        a, b = other.real, other.imag
-        if abs(b) < 1e-15:
+        a = other.real
+        b = other.imag
+        if abs(b) < NEGLIGIBLE:
             return Complex(self.re * a, self.im * a)
-        if abs(a) < 1e-15:
+        if abs(a) < NEGLIGIBLE:
             return Complex(self.im * -b, self.re * b)
         return Complex(self.re * a - self.im * b, self.re * b + self.im * a)
 
     def conjugate(self) -> Complex:
+        """re − i·im."""
         return Complex(self.re, -self.im)
 
 
@@ -128,9 +134,11 @@ class Array:
     def write(self, index: Index, value: Complex | None) -> None:
         """Store a complex item, or zero for None."""
         pair = self + 2 * index
-        pair[0], pair[1] = (0.0, 0.0) if value is None else (value.re, value.im)
+        pair[0] = 0.0 if value is None else value.re
+        pair[1] = 0.0 if value is None else value.im
 
     def scalars(self) -> Array:
+        """The same address, read in single numbers."""
         return Array(self.builder, self.raw, self.item.element)
 
     def broadcast(self, index: Index) -> Value:
@@ -140,6 +148,7 @@ class Array:
         return first.shuffle(first, [0] * self.item.count)
 
     def address(self) -> Value:
+        """The address as an integer."""
         return Value(self.builder, self.builder.ptrtoint(self.raw, INTEGER))
 
 
@@ -153,10 +162,14 @@ class Module:
         self._tables: dict[tuple[float, ...], ir.GlobalVariable] = {}
 
     def table(self, values: tuple[float, ...]) -> ir.GlobalVariable:
+        """A constant array of `values`, stored once in the module."""
         if values not in self._tables:
             kind = ir.ArrayType(self.vector.element, len(values))
-            table = self._tables[values] = ir.GlobalVariable(self.raw, kind, self.raw.get_unique_name("table"))
-            table.initializer, table.global_constant, table.linkage = kind(values), True, "private"
+            table = ir.GlobalVariable(self.raw, kind, self.raw.get_unique_name("table"))
+            table.initializer = kind(values)
+            table.global_constant = True
+            table.linkage = "private"
+            self._tables[values] = table
         return self._tables[values]
 
 
@@ -178,24 +191,31 @@ class Function:
         self.builder.ret_void()
 
     def vectors(self, address: Value) -> Array:
+        """The vectors at `address`."""
         return Array(self.builder, self.builder.inttoptr(address.raw, ADDRESS), self.module.vector)
 
     def integers(self, address: Value) -> Array:
+        """The 64-bit integers at `address`."""
         return Array(self.builder, self.builder.inttoptr(address.raw, ADDRESS), INTEGER)
 
     def constants(self, values: Sequence[float]) -> Array:
+        """A read-only array of `values`."""
         return self.vectors(self.address_of(self.module.table(tuple(values))))
 
     def local_integers(self, count: int) -> Array:
+        """Room for `count` integers on the stack."""
         return self.integers(self.address_of(self.builder.alloca(INTEGER, count)))
 
     def address_of(self, thing: ir.Value) -> Value:
+        """The address of a function or a variable, as an integer."""
         return Value(self.builder, self.builder.ptrtoint(thing, INTEGER))
 
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         """Repeat, at run time, the code that the body of the `for` statement writes."""
-        builder, entry = self.builder, self.builder.block
-        body, done = builder.append_basic_block(), builder.append_basic_block()
+        builder = self.builder
+        entry = builder.block
+        body = builder.append_basic_block()
+        done = builder.append_basic_block()
         builder.cbranch(builder.icmp_signed("<", _raw(start), _raw(stop)), body, done)
         builder.position_at_end(body)
         index = Value(builder, builder.phi(INTEGER))
@@ -216,6 +236,7 @@ class Function:
         return sum(terms[1:], terms[0]) if terms else Complex(zero, zero)
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:
+        """Run the code that the body of the `with` statement writes only if `condition` holds."""
         return self.builder.if_then(condition.raw)
 
     def call(self, callee: Function | Value, *arguments: Index) -> None:
@@ -231,19 +252,24 @@ class Function:
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors: interleave within each half, which is cheap, then swap halves."""
     lanes = len(rows)
-    half, quarter = lanes // 2, lanes // 4
-    low, high = (
-        [side + start + i + source for side in (0, half) for i in range(quarter) for source in (0, lanes)]
+    half = lanes // 2
+    top = _transposed_halves(rows[:half], lanes)
+    bottom = _transposed_halves(rows[half:], lanes)
+    masks = [[vector + side + i for vector in (0, lanes) for i in range(half)] for side in (0, half)]
+    return [upper.shuffle(lower, mask) for mask in masks for upper, lower in zip(top, bottom)]
+
+
+def _transposed_halves(rows: Sequence[Value], lanes: int) -> Sequence[Value]:
+    """Transpose the left and the right square of half as many `rows` as there are `lanes`, by repeated interleaving."""
+    half = lanes // 2
+    quarter = lanes // 4
+    masks = [
+        [side + start + i + vector for side in (0, half) for i in range(quarter) for vector in (0, lanes)]
         for start in (0, quarter)
-    )
-    top, bottom = list(rows[:half]), list(rows[half:])
+    ]
     for _ in range(half.bit_length() - 1):
-        top, bottom = (
-            [group[i].shuffle(group[i + quarter], mask) for i in range(quarter) for mask in (low, high)]
-            for group in (top, bottom)
-        )
-    sides = ([source + side + i for source in (0, lanes) for i in range(half)] for side in (0, half))
-    return [a.shuffle(b, mask) for mask in sides for a, b in zip(top, bottom)]
+        rows = [rows[i].shuffle(rows[i + quarter], mask) for i in range(quarter) for mask in masks]
+    return rows
 
 
 def _raw(value: Value | float, kind: ir.Type = INTEGER) -> ir.Value:

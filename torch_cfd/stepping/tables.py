@@ -1,0 +1,94 @@
+"""Keep a stepper's tables, since computing one costs as much as several steps."""
+
+import threading
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from torch_cfd.derivatives import is_tracked
+from torch_cfd.parameters import Samples, rows
+from torch_cfd.stepping.steppers import Stepper
+from torch_cfd.stepping.tableau import Tableau
+
+RUN_BYTES = 256 * 1024**2
+"""The tables that one run keeps."""
+BETWEEN_RUNS_BYTES = 64 * 1024**2
+"""The largest table that stays with its equation for the next run."""
+
+
+class _Kept(NamedTuple):
+    linear: Tensor
+    setting: tuple
+    tableau: Tableau
+
+
+_first_tables: WeakKeyDictionary[object, _Kept] = WeakKeyDictionary()
+
+
+class Tables:
+    """The most recently used tables of one run, by step.
+
+    A loop of short runs, as in training, asks for the same first table again and again. So that one stays with its
+    `owner`, and serves again while L has the same values.
+
+    Args:
+        owner: The equation.
+        stepper: The scheme.
+        linear: L, as (sample or 1, entry, *modes).
+        coupled: Whether its entries are a matrix.
+        like: A spectrum with the precision and device of the weights.
+    """
+
+    def __init__(self, owner: object, stepper: Stepper, linear: Tensor, coupled: bool, like: Tensor) -> None:
+        self._owner = owner
+        self._stepper = stepper
+        self._linear = linear
+        self._coupled = coupled
+        self._like = like
+        self._recent: dict[tuple[float, Samples], Tableau] = {}
+        self._lock = threading.Lock()
+
+    def get(self, dt: float, samples: Samples) -> Tableau:
+        """The table for the step `dt` and these `samples`."""
+        samples = tuple(samples) if samples is not None and len(self._linear) > 1 else None
+        with self._lock:
+            tableau = self._recent.pop((dt, samples), None)
+            if tableau is None:
+                tableau = self._computed(dt, samples) if self._recent else self._first(dt, samples)
+            self._recent[dt, samples] = tableau
+            if len(self._recent) > max(2, RUN_BYTES // _bytes(tableau)):
+                del self._recent[next(iter(self._recent))]
+        return tableau
+
+    def _first(self, dt: float, samples: Samples) -> Tableau:
+        if is_tracked(self._linear) or type(self._owner).__hash__ is not object.__hash__:
+            return self._computed(dt, samples)
+        like = self._like
+        setting = (
+            self._stepper,
+            dt,
+            samples,
+            self._coupled,
+            like.dtype,
+            like.device,
+            torch.is_inference_mode_enabled(),
+        )
+        kept = _first_tables.get(self._owner)
+        if kept is not None and kept.setting == setting and torch.equal(kept.linear, self._linear):
+            return kept.tableau
+        tableau = self._computed(dt, samples)
+        if _bytes(tableau) <= BETWEEN_RUNS_BYTES and not is_tracked(tableau.weights):
+            _first_tables[self._owner] = _Kept(self._linear.clone(), setting, tableau)
+        return tableau
+
+    def _computed(self, dt: float, samples: Samples) -> Tableau:
+        # A table first needed by a trial step under no_grad must still carry the parameters' gradients.
+        with torch.set_grad_enabled(self._linear.requires_grad):
+            return self._stepper.tableau(rows(self._linear, samples), dt, self._like, self._coupled)
+
+
+def _bytes(tableau: Tableau) -> int:
+    """With the kernel's packed copy."""
+    return 2 * tableau.weights.nbytes
