@@ -112,6 +112,8 @@ def test_the_commands_take_a_class_with_a_matrix_and_its_own_initial_field(run):
     [
         ("Dispersive", "needs a value for dispersion"),
         ("Dispersive --dispersion 1 --viscosity 1", "no setting 'viscosity'"),
+        ("Dispersive --dispersion much", "valid number"),
+        ("Dispersive --dispersion nan", "finite"),
         ("Dispersive --dispersion 1 --form velocity", "has no form"),
         ("Dispersive --dispersion 1 --initial only-a", "must be one of"),
         ("Exchange --rates [[1,0],[0,1]]", "--dimensions"),

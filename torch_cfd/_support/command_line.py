@@ -198,7 +198,7 @@ def given(options: argparse.Namespace, kind: type[BaseModel]) -> dict[str, Any]:
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         print(f"spectral-refiner {version('spectral-refiner')}")
         parser.exit()
 

@@ -57,6 +57,7 @@ def require_one_sample(flow: Equation) -> None:
     """Refuse an equation whose parameters or forcing hold a value for each sample of a batch."""
     state = flow.to_state(torch.zeros((1, *flow.field_shape), dtype=torch.float64))
     flow.linear_term()  # other faults keep their own message
+    flow.polynomial_term()
     try:
         Integrator(flow, state, compiled=False).nonlinear(state, 0.0, None)
     except InputError as error:

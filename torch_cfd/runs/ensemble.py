@@ -117,7 +117,7 @@ def _settings_around(flow: Equation, changes: dict[str, Any]) -> tuple[RunSettin
     describing.require_one_sample(flow)
     physics, source = describing.physics_of(flow)
     grids = {"grid": flow.grid.shape, "resolution": flow.grid.shape}
-    settings = RunSettings(**dict(physics) | grids | changes)
+    settings = RunSettings.model_validate(dict(physics) | grids | changes)
     settings.refuse_unused(changes)
     return settings, source
 

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch_cfd.equations.base import Equation, Parameter
 from torch_cfd.errors import InputError, ReportedError
 from torch_cfd.grid import Grid
-from torch_cfd.runs import fields, parts
+from torch_cfd.runs import describing, fields, parts
 from torch_cfd.runs.catalogue import CLASSICS, FORCINGS
 from torch_cfd.runs.classes import class_of
 from torch_cfd.runs.settings import Physics, RunSettings
 
 PhysicsT = TypeVar("PhysicsT", bound=Physics)
 
+BAD_VALUE = (TypeError, ValueError, IndexError, RuntimeError)
+"""What a class raises if it does not check its arguments."""
 STEADY_FORCINGS = ("kolmogorov", "diagonal-wave")
 RING_MODES = 2
 """The width of a random ring, in the box's smallest wavenumber."""
@@ -100,7 +102,7 @@ def resolved(physics: PhysicsT) -> PhysicsT:
         plain = {name: value for name, value in defaults.items() if value is not None and not parts.names_code(value)}
         physics = physics.but(parameters=plain)
         physics = physics.but(dimensions=physics.dimensions or _dimensions(physics, kind))
-    _unforced(physics, kind, physics.ndim)
+    _require_usable(_unforced(physics, kind, physics.ndim), physics)
     return physics
 
 
@@ -144,13 +146,22 @@ def _construct(kind: type[Equation], grid: Grid, values: Mapping[str, Any], labe
         return kind(grid, **arguments)  # type: ignore[call-arg]
     except ReportedError:
         raise
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:  # from a class that does not check its input
+    except BAD_VALUE as error:
         raise InputError(f"{label} cannot be built on {grid.shape} points from {dict(values)}: {error}") from error
 
 
 def _unforced(physics: Physics, kind: type[Equation], ndim: int) -> Equation:
     values = {name: value for name, value in physics.arguments.items() if name != "forcing"}
     return _construct(kind, Grid((TRIAL_POINTS,) * ndim, physics.length), values, physics.equation)
+
+
+def _require_usable(flow: Equation, physics: Physics) -> None:
+    try:
+        describing.require_one_sample(flow)
+    except ReportedError:
+        raise
+    except BAD_VALUE as error:
+        raise InputError(f"{physics.equation} fails in {flow.grid.ndim}-D with {physics.arguments}: {error}") from error
 
 
 def _dimensions(physics: Physics, kind: type[Equation]) -> int:
@@ -162,11 +173,9 @@ def _dimensions(physics: Physics, kind: type[Equation]) -> int:
     failures = []
     for ndim in kind.dimensions:
         try:
-            flow = _unforced(physics, kind, ndim)
-            flow.linear_term()
-            flow.polynomial_term()
+            _require_usable(_unforced(physics, kind, ndim), physics)
             possible.append(ndim)
-        except (ValueError, IndexError, RuntimeError) as error:
+        except InputError as error:
             failures.append(str(error))
     if not possible:
         raise InputError("; ".join(dict.fromkeys(failures)))

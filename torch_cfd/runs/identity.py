@@ -39,7 +39,7 @@ def job_of(ensemble: Ensemble, **more: Any) -> Job:
 
 
 def trajectory_numbers(ensemble: Ensemble, job: Job, indices: Sequence[int], origin: str = "") -> np.ndarray:
-    """A number for each sample that no choice of grid, precision, frames or form changes, (sample,).
+    """A number for each sample, (sample,). For a built-in flow it is the same on any grid, at any times, in any form.
 
     Args:
         ensemble: The samples.

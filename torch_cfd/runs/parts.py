@@ -4,10 +4,12 @@ import dataclasses
 import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from torch_cfd._support.plugins import reference_to
 from torch_cfd.errors import InputError
@@ -55,7 +57,8 @@ def arguments_for(target: Any, values: Mapping[str, Any], label: str) -> dict[st
         label: What errors call the class.
     """
     declared = keywords_of(target)
-    arguments = {name: from_data(value, name, declared.get(name)) for name, value in values.items()}
+    types = {name: keyword.annotation for name, keyword in declared.items()}
+    arguments = {name: from_data(value, name, types.get(name, Any)) for name, value in values.items()}
     for name in values:
         if name not in declared:
             raise InputError(f"{label} has no setting {name!r}; its parameters are {', '.join(declared) or 'none'}")
@@ -67,28 +70,68 @@ def arguments_for(target: Any, values: Mapping[str, Any], label: str) -> dict[st
 
 def keywords_of(target: Any) -> dict[str, inspect.Parameter]:
     """The named arguments of the class `target`, but for an equation's grid and forcing."""
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # an annotation that exists only for type checkers
+        signature = inspect.signature(target)
     return {
         name: keyword
-        for name, keyword in inspect.signature(target).parameters.items()
+        for name, keyword in signature.parameters.items()
         if name not in ("grid", "forcing") and keyword.kind not in (keyword.VAR_POSITIONAL, keyword.VAR_KEYWORD)
     }
 
 
-def from_data(value: Any, name: str, keyword: inspect.Parameter | None = None) -> Any:
-    """Undo `to_data` for the argument `name`. Numbers in a list become a tensor, unless `keyword` wants a sequence."""
+def from_data(value: Any, name: str, annotation: Any = Any) -> Any:
+    """Undo `to_data`. Anything that is not data passes unchanged.
+
+    Args:
+        value: The data.
+        name: The argument that it is for.
+        annotation: That argument's type, which checks the value and tells a tuple from a tensor.
+    """
     if isinstance(value, Mapping):
         return _part(value, name)
-    wants_sequence = keyword is not None and _wants_sequence(keyword)
-    if isinstance(value, int | float) and wants_sequence and not _also_takes_a_number(keyword):
-        return (value,)  # a flag with one number
-    if not isinstance(value, list):
+    if not isinstance(value, list | str | int | float):
         return value
-    if wants_sequence or not _is_numeric(value):
-        return tuple(from_data(item, name) for item in value)
+    checker = _checker(annotation)
+    problems = []
+    for reading in _readings(value, name):
+        try:
+            return checker.validate_python(reading, strict=isinstance(reading, torch.Tensor))
+        except ValidationError as error:
+            problems.append(error.errors()[0])
+    nearest = min(problems, key=lambda problem: problem["type"].endswith(("_type", "_of")))  # of the right type
+    raise InputError(f"{name}: {nearest['msg'].lower()}; got {value!r}")
+
+
+def _readings(value: list[Any] | str | float, name: str) -> list[Any]:
+    """What the data may stand for, the likeliest first."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, list) and not _is_numeric(value):
+        return [tuple(from_data(item, name) for item in value)]
     try:
-        return torch.tensor(value, dtype=torch.float64)
+        tensor = torch.tensor(value, dtype=torch.float64)
     except (ValueError, TypeError):
         raise InputError(f"the rows of {name} must have equal lengths; got {value}") from None
+    if not tensor.isfinite().all():
+        raise InputError(f"{name} must be finite; got {value}")
+    if isinstance(value, list):
+        return [tensor, tuple(value), tensor.numpy()]
+    return [value, (value,), tensor]  # a flag with one number may be for a sequence
+
+
+@cache
+def _checker(annotation: Any) -> TypeAdapter[Any]:
+    if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+        annotation = Any
+    if annotation is float:  # every number of an equation may be a tensor too
+        annotation = float | torch.Tensor
+    try:
+        checker: TypeAdapter[Any] = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    except PydanticUserError:  # a type that data cannot be checked against
+        return TypeAdapter(Any)
+    return checker
 
 
 def _part(value: Mapping[str, Any], name: str) -> Any:
@@ -100,19 +143,6 @@ def _part(value: Mapping[str, Any], name: str) -> Any:
     arguments = dict(value)
     kind = str(arguments.pop("kind", None))
     return part_class(kind)(**arguments_for(part_class(kind), arguments, kind))
-
-
-def _wants_sequence(keyword: inspect.Parameter) -> bool:
-    annotation = str(keyword.annotation).lower()
-    return isinstance(keyword.default, tuple | list) or any(
-        word in annotation for word in ("sequence", "tuple", "list")
-    )
-
-
-def _also_takes_a_number(keyword: inspect.Parameter | None) -> bool:
-    """Whether the annotation, outside any brackets, allows a plain number, as in `float | Sequence[float]`."""
-    before, _, rest = str(keyword and keyword.annotation).partition("[")
-    return any(word in before + rest.rpartition("]")[2] for word in ("float", "int", "Parameter"))
 
 
 def _is_numeric(value: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -125,7 +126,7 @@ def on_stored_grid(settings: RunSettings, spectra: Tensor, computing_shape: Sequ
     if settings.sampling == "points":
         strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
     grid = Grid([points * stride for points, stride in zip(stored, strides)])
-    kept = (..., *(slice(None, None, stride) for stride in strides))
+    kept: tuple[Any, ...] = (..., *(slice(None, None, stride) for stride in strides))
     with one_thread():
         if spectra.is_cuda or grid.ndim == 1:
             return grid.to_physical(spectra)[kept]

@@ -177,17 +177,16 @@ def _last_frame(path: Path, sample: int) -> tuple[Start, dict[str, Any]]:
         else:
             field = data.read(sample, frames - 1, frames)[0]
 
-        source = None if _is_named(data.source, physics, data.shape) else fields.by_name(flow, data.source)
+        stored = data.source
+        source = None if stored is None or _is_named(stored, physics, data.shape) else fields.by_name(flow, stored)
         index = int(data.indices[sample])
         start = Start(data.path, fields.by_name(flow, field), time, index, source, physics if has_state else None)
         stated = dict(physics) | {"resolution": shape, "warmup": time, "dtype": data.dtype}
         return start, stated | {name: data.attributes[name] for name in CONTINUED_SETTINGS if name in data.attributes}
 
 
-def _is_named(source: Tensor | None, physics: Physics, shape: tuple[int, ...]) -> bool:
+def _is_named(source: Tensor, physics: Physics, shape: tuple[int, ...]) -> bool:
     """Whether a file's `source` says nothing beyond its settings. These then serve on any box and in any form."""
-    if source is None:
-        return True
     named = flows.steady_source(physics, shape)
     return named is not None and bool((source - named).norm() <= ROUNDING * torch.finfo().eps * named.norm())
 
