@@ -83,8 +83,9 @@ class Recorder:
         self.rows = rows
         self.indices = [blueprint.samples[row] for row in rows]
         self.state = torch.stack([ensemble.initial_state(index, device) for index in self.indices])
-        self.tails = torch.zeros(len(rows), dtype=torch.float64)
+        self.tails = np.zeros(len(rows))
         self.integrator = Integrator(ensemble.equation(self.indices), self.state, self.settings.stepper)
+        self._sampler = Sampler(self.settings, ensemble.shape)
 
     @torch.no_grad()
     def pieces(self, t0: float, start: int, stop: int) -> Iterator[Piece]:
@@ -103,36 +104,38 @@ class Recorder:
         self.state = ends
 
     def _piece(self, members: list[int], first_frame: int, frames: Tensor) -> Piece:
-        flow = self.integrator.equation
-        self.tails[members] = self.tails[members].maximum(largest_tails(flow, frames))
-        arrays = {"spectral_tail": self.tails[members].numpy()}
-        arrays |= self.blueprint.split(on_stored_grid(self.settings, frames, flow.grid.shape))
+        self.tails[members] = np.maximum(self.tails[members], largest_tails(self.integrator.equation, frames))
+        arrays = {"spectral_tail": self.tails[members]} | self.blueprint.split(self._sampler(frames))
         return Piece([self.rows[member] for member in members], first_frame, arrays)
 
 
-def on_stored_grid(settings: RunSettings, spectra: Tensor, computing_shape: Sequence[int]) -> Tensor:
-    """Frames as the file stores them, with bits that depend neither on the batch nor on the threads.
+class Sampler:
+    """Turns spectra into frames as the file stores them, with bits that depend on neither the batch nor the threads.
 
     Args:
         settings: They give the stored grid, and how it is sampled.
-        spectra: (sample, time, field, *modes).
         computing_shape: The grid of the spectra.
-
-    Returns:
-        (sample, time, field, *stored_shape).
     """
-    stored = settings.stored_shape
-    strides = [1] * len(stored)
-    if settings.sampling == "points":
-        strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
-    grid = Grid([points * stride for points, stride in zip(stored, strides)])
-    kept: tuple[Any, ...] = (..., *(slice(None, None, stride) for stride in strides))
-    with one_thread():
-        if spectra.is_cuda or grid.ndim == 1:
-            return grid.to_physical(spectra)[kept]
-        # Along an axis that is not the last, the rounding depends on how many frames share the call.
-        frames = [grid.to_physical(spectrum)[kept].contiguous() for spectrum in spectra.flatten(0, 1)]
-    return torch.stack(frames).unflatten(0, spectra.shape[:2])
+
+    def __init__(self, settings: RunSettings, computing_shape: Sequence[int]) -> None:
+        stored = settings.stored_shape
+        strides = [1] * len(stored)
+        if settings.sampling == "points":
+            strides = [math.ceil(computed / points) for computed, points in zip(computing_shape, stored)]
+        self._grid = Grid([points * stride for points, stride in zip(stored, strides)])
+        self._kept: tuple[Any, ...] = (..., *(slice(None, None, stride) for stride in strides))
+
+    def __call__(self, spectra: Tensor) -> Tensor:
+        """From `spectra` (sample, time, field, *modes) to (sample, time, field, *stored_shape)."""
+        with one_thread():
+            if spectra.is_cuda or self._grid.ndim == 1:
+                return self._sampled(spectra)
+            # Along an axis that is not the last, the rounding depends on how many frames share the call.
+            frames = [self._sampled(spectrum) for spectrum in spectra.flatten(0, 1)]
+        return torch.stack(frames).unflatten(0, spectra.shape[:2])
+
+    def _sampled(self, spectra: Tensor) -> Tensor:
+        return self._grid.to_physical(spectra)[self._kept].contiguous()
 
 
 def warn_if_unresolved(tails: np.ndarray) -> None:

@@ -99,7 +99,7 @@ def _record(recorder: Recorder, writer: Writer, t0: float) -> None:
         with h5py.File(writer.path, "r") as file:
             state, slot = saved_state(file, done, flow)
             recorder.state = state[None].to(recorder.state)
-            recorder.tails = torch.from_numpy(file["spectral_tail"][:])
+            recorder.tails = file["spectral_tail"][:]
     with progress("simulate", len(times), done) as bar:
         while done < len(times):
             stop = min(len(times), done + stretch) if done else 1  # the warm-up is saved as soon as it ends

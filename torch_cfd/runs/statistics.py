@@ -1,5 +1,6 @@
 """The numbers that sum up one frame."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ def reported(flow: Equation, field: Tensor) -> dict[str, float]:
     return {f"RMS of {name}": size for name, size in zip(flow.channel_names, sizes.tolist())}
 
 
-def largest_tails(flow: Equation, spectra: Tensor) -> Tensor:
+def largest_tails(flow: Equation, spectra: Tensor) -> np.ndarray:
     """The largest `Grid.tail` of each sample, over its frames and variables. A vector counts as a whole.
 
     Args:
@@ -27,9 +28,12 @@ def largest_tails(flow: Equation, spectra: Tensor) -> Tensor:
         spectra: (sample, time, field, *modes).
 
     Returns:
-        (sample,), on the CPU.
+        (sample,).
     """
-    by_field = flow.grid.tail_powers(spectra)
-    outer, total = torch.stack([by_field[:, :, group].sum(2) for group in flow.field_groups], 2).unbind(-1)
-    noise = (ROUNDING * torch.finfo(spectra.dtype).eps) ** 2 * total.amax(2, keepdim=True)
-    return torch.where(total > noise, outer / total, 0).flatten(1).amax(1).sqrt().cpu()
+    by_field = flow.grid.tail_powers(spectra).cpu().numpy()
+    by_group = np.add.reduceat(by_field, [group.start for group in flow.field_groups], axis=2)
+    outer = by_group[..., 0]
+    total = by_group[..., 1]
+    noise = (ROUNDING * torch.finfo(spectra.dtype).eps) ** 2 * total.max(2, keepdims=True)
+    shares = np.divide(outer, total, out=np.zeros_like(outer), where=total > noise)
+    return np.sqrt(shares.max((1, 2)))
