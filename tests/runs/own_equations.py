@@ -45,6 +45,13 @@ class Exchange(cfd.Equation):
         return amplitude * torch.stack([torch.ones(self.grid.shape), torch.zeros(self.grid.shape)]).double()
 
 
+@dataclass(eq=False)
+class SelfForced(Dispersive):
+    def __post_init__(self):
+        super().__post_init__()
+        self.forcing = lambda time: time * self.grid.coordinates()[0].sin()
+
+
 def wave(grid, key):
     _, index = key
     return torch.sin((index + 1) * grid.coordinates()[0]).numpy()

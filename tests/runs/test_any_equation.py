@@ -8,7 +8,7 @@ import h5py
 import pytest
 import torch
 from helpers import error, smooth
-from runs.own_equations import Dispersive, Exchange, wave
+from runs.own_equations import Dispersive, Exchange, SelfForced, wave
 
 import torch_cfd as cfd
 from data_gen import generate
@@ -49,6 +49,8 @@ GRID = cfd.Grid((12, 16), (3.0, 4.0))
         cfd.NavierStokesVelocity(GRID, torch.tensor(0.1), forcing=cfd.Force(cfd.velocity(GRID, smooth(GRID)))),
         cfd.NavierStokes2D(GRID, 0.1, forcing=[cfd.RandomRing(3, 0.1, seed=5), cfd.Kolmogorov(1)]),
         cfd.NavierStokesVelocity(cfd.Grid((8, 8, 8)), 0.5),
+        SelfForced(cfd.Grid((16,)), 0.1),
+        SelfForced(cfd.Grid((16,)), 0.1).with_forcing(None),
         Exchange(GRID, torch.tensor(RATES, dtype=torch.float64), viscosity=0.0),
     ],
 )
@@ -116,6 +118,7 @@ def test_the_commands_take_a_class_with_a_matrix_and_its_own_initial_field(run):
         ("Dispersive --dispersion nan", "finite"),
         ("Dispersive --dispersion 1 --form velocity", "has no form"),
         ("Dispersive --dispersion 1 --initial only-a", "must be one of"),
+        ("SelfForced --dispersion 1 --forcing diagonal-wave", "its own forcing"),
         ("Exchange --rates [[1,0],[0,1]]", "--dimensions"),
         ("Exchange --rates [[1,0],[0]] --dimensions 1", "equal lengths"),
     ],

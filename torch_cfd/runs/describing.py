@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_cfd import initial
 from torch_cfd._support.plugins import is_reference, reference_to
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
@@ -14,6 +15,9 @@ from torch_cfd.runs.catalogue import CLASSICS, FORCINGS, VELOCITY_FORM
 from torch_cfd.runs.classes import SCRIPT, name_of
 from torch_cfd.runs.settings import Physics
 from torch_cfd.stepping.integrator import Integrator
+
+TRIAL_TIMES = (0.0, 0.618, 2.718)
+"""Two forcings are compared at these, which are no zeros of a plain periodic one."""
 
 
 def physics_of(flow: Equation) -> tuple[Physics, Tensor | None]:
@@ -36,10 +40,13 @@ def physics_of(flow: Equation) -> tuple[Physics, Tensor | None]:
 
     source = None
     forcings = flow.forcings
+    fresh = type(flow)(**{"grid": grid} | flow.parameters) if flow.rebuildable else flow.with_forcing(None)
+    if fresh.forcings and _is_forced_alike(flow, fresh):  # the class supplies it
+        return Physics(**settings, parameters=parameters), None
     named = _named(parts.to_data(forcings[0])) if len(forcings) == 1 else {}
     if named:
         settings |= named
-    elif any(forcing.depends_on_time or forcing.depends_on_state for forcing in forcings):
+    elif fresh.forcings or any(forcing.depends_on_time or forcing.depends_on_state for forcing in forcings):
         parameters["forcing"] = parts.to_data(forcings)
     elif forcings:
         source = flow.to_field(flow.source(0.0, torch.zeros((), dtype=torch.complex128))).detach()
@@ -62,6 +69,12 @@ def require_one_sample(flow: Equation) -> None:
         Integrator(flow, state, compiled=False).nonlinear(state, 0.0, None)
     except InputError as error:
         raise InputError(f"a dataset needs one equation for all samples, or viscosity_max: {error}") from None
+
+
+def _is_forced_alike(flow: Equation, other: Equation) -> bool:
+    state = initial.white_spectrum(flow.grid, 0, flow.fields)[None]
+    is_same_kind = parts.to_data(flow.forcings) == parts.to_data(other.forcings)
+    return is_same_kind and all(torch.equal(flow.source(time, state), other.source(time, state)) for time in TRIAL_TIMES)
 
 
 def _named(part: dict[str, Any]) -> dict[str, Any]:

@@ -24,8 +24,8 @@ BAD_VALUE = (TypeError, ValueError, IndexError, RuntimeError)
 STEADY_FORCINGS = ("kolmogorov", "diagonal-wave")
 RING_MODES = 2
 """The width of a random ring, in the box's smallest wavenumber."""
-TRIAL_POINTS = 16
-"""Per axis, where an equation is built only to ask it something."""
+TRIAL_POINTS = {1: 4096, 2: 256, 3: 32}
+"""The most per axis, by the number of axes, where an equation is built only to ask it something."""
 VISCOSITY_STREAM = (0, 2)
 """Ends the random key of a sample's viscosity, so that no field shares it."""
 
@@ -77,10 +77,8 @@ def configured(defaults: PhysicsT, changes: Mapping[str, Any], inherit: bool = T
     base = defaults
     if inherit and name != defaults.equation and not (defaults.is_classic and name in CLASSICS):
         known = parts.keywords_of(class_of(Physics(equation=name)))
-        stated = defaults.identity() if defaults.is_classic else defaults.parameters
-        shared = {
-            key: value for key, value in defaults.arguments.items() if key in known and key in {*stated, "viscosity"}
-        }
+        stated = {"viscosity", *defaults.identity(), *defaults.parameters}
+        shared = {key: value for key, value in defaults.arguments.items() if key in known and key in stated}
         base = defaults.but(equation=name, **shared)
     settings = base.but(**changes)
     settings.refuse_unused(changes)
@@ -102,7 +100,10 @@ def resolved(physics: PhysicsT) -> PhysicsT:
         plain = {name: value for name, value in defaults.items() if value is not None and not parts.names_code(value)}
         physics = physics.but(parameters=plain)
         physics = physics.but(dimensions=physics.dimensions or _dimensions(physics, kind))
-    _require_usable(_unforced(physics, kind, physics.ndim), physics)
+    flow = _unforced(physics, kind, physics.ndim)
+    _require_usable(flow, physics)
+    if flow.forcings and physics.forcing != "none" and "forcing" not in inspect.signature(kind).parameters:
+        raise InputError(f"{physics.equation} sets its own forcing, which --forcing {physics.forcing} would replace")
     return physics
 
 
@@ -152,7 +153,10 @@ def _construct(kind: type[Equation], grid: Grid, values: Mapping[str, Any], labe
 
 def _unforced(physics: Physics, kind: type[Equation], ndim: int) -> Equation:
     values = {name: value for name, value in physics.arguments.items() if name != "forcing"}
-    return _construct(kind, Grid((TRIAL_POINTS,) * ndim, physics.length), values, physics.equation)
+    # The run's own grid serves best, since a parameter may be an array on it or need a wavenumber that it holds.
+    sizes = physics.but(dimensions=ndim, initial="rest").computing_shape if isinstance(physics, RunSettings) else ()
+    shape = [min(size, TRIAL_POINTS[ndim]) for size in sizes or [TRIAL_POINTS[ndim]] * ndim]
+    return _construct(kind, Grid(shape, physics.length), values, physics.equation)
 
 
 def _require_usable(flow: Equation, physics: Physics) -> None:
