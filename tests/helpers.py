@@ -15,7 +15,9 @@ TINY_MODEL = {"in_steps": 4, "out_steps": 6, "width": 6, "modes": 4, "layers": 2
 
 
 def error(value, truth):
-    value, truth = torch.as_tensor(value).detach(), torch.as_tensor(truth).detach()
+    """The relative L2 error over all dimensions."""
+    value = torch.as_tensor(value).detach()
+    truth = torch.as_tensor(truth).detach()
     return ((value - truth).norm() / truth.norm()).item()
 
 

@@ -72,11 +72,13 @@ def test_an_output_that_takes_only_ascii_stops_nothing(run, monkeypatch):
 def test_a_stopped_run_continues_bit_for_bit(run, monkeypatch, commits):
     line = SMALL + " --forcing random-ring"
     run(line, "--out", "whole.h5")
-    put, calls = Writer.put, []
+    put = Writer.put
+    calls = []
 
     def stop_before_commit(writer, name, *arguments):
         put(writer, name, *arguments)
-        calls.extend([name] * (name == "restart"))
+        if name == "restart":
+            calls.append(name)
         if len(calls) > commits:
             raise KeyboardInterrupt
 

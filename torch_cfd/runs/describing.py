@@ -74,7 +74,9 @@ def require_one_sample(flow: Equation) -> None:
 def _is_forced_alike(flow: Equation, other: Equation) -> bool:
     state = initial.white_spectrum(flow.grid, 0, flow.fields)[None]
     is_same_kind = parts.to_data(flow.forcings) == parts.to_data(other.forcings)
-    return is_same_kind and all(torch.equal(flow.source(time, state), other.source(time, state)) for time in TRIAL_TIMES)
+    return is_same_kind and all(
+        torch.equal(flow.source(time, state), other.source(time, state)) for time in TRIAL_TIMES
+    )
 
 
 def _named(part: dict[str, Any]) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def _construct(kind: type[Equation], grid: Grid, values: Mapping[str, Any], labe
 def _unforced(physics: Physics, kind: type[Equation], ndim: int) -> Equation:
     values = {name: value for name, value in physics.arguments.items() if name != "forcing"}
     # The run's own grid serves best, since a parameter may be an array on it or need a wavenumber that it holds.
-    sizes = physics.but(dimensions=ndim, initial="rest").computing_shape if isinstance(physics, RunSettings) else ()
+    sizes = physics.model_copy(update={"dimensions": ndim}).computing_shape if isinstance(physics, RunSettings) else ()
     shape = [min(size, TRIAL_POINTS[ndim]) for size in sizes or [TRIAL_POINTS[ndim]] * ndim]
     return _construct(kind, Grid(shape, physics.length), values, physics.equation)
 
