@@ -27,7 +27,7 @@ from fno.training.loop import Loop
 from fno.training.metrics import METRICS_FILE, Metrics
 from fno.training.recipes import REVISION, Plan, plan
 from torch_cfd._support import cluster, plugins
-from torch_cfd._support.files import exclusive, require_distinct
+from torch_cfd._support.files import exclusive, replacement_path, require_distinct, unfinished_paths
 from torch_cfd._support.jobs import Job
 from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
@@ -168,6 +168,8 @@ class _Folder:
         """Every process must call this."""
 
         def read() -> Any:
+            if self.overwrite and self.checkpoint.exists() and not job.matches(self._stored("checkpoint")):
+                self.checkpoint = replacement_path(self.checkpoint, job.key)  # the other stays until we are done
             resumes = job.can_resume(self.checkpoint, self._stored("checkpoint"), self.overwrite)
             return read_tensors(self.checkpoint, "checkpoint") if resumes else None
 
@@ -176,7 +178,9 @@ class _Folder:
 
     def finish(self, model: Forecaster) -> None:
         model_files.save(model, self.path, overwrite=True)
-        self.checkpoint.unlink(missing_ok=True)
+        usual = self.path / CHECKPOINT_FILE
+        for path in (usual, *unfinished_paths(usual)):
+            path.unlink(missing_ok=True)
 
     def _stored(self, kind: str) -> dict[str, Any] | None:
         return stored_job(self.model if kind == "model" else self.checkpoint, kind, self.overwrite)

@@ -33,7 +33,9 @@ def test_a_paused_training_equals_an_unbroken_one(run, dataset):
     assert "Paused" in run("fno train --stop-after 2", *arguments)
     assert "unfinished" in run("fno evaluate", dataset, status=1)
     assert "seed was 0 and is now 1" in run("fno train --seed 1", *arguments, status=1)
-    run("fno train", *arguments)
+    run("fno train --seed 1 --overwrite --stop-after 1", *arguments)  # an unfinished replacement destroys nothing
+    assert "epoch 2" not in run("fno train", *arguments)
+    assert [path.name for path in Path("runs/model").glob("checkpoint*")] == []
     resumed, straight = (fno.load(folder).state_dict() for folder in ("runs/model", "straight"))
     assert all(torch.equal(resumed[name], straight[name]) for name in straight)
     assert "up to date" in run("fno train", *arguments)
