@@ -59,7 +59,6 @@ def generated(flow, path):
 def test_only_symmetries_of_the_forced_equation_augment(tmp_path, pulse, count):
     flow = Oscillator(GRID, pulse=pulse)
     with Dataset(generated(flow, tmp_path / "data.h5")) as data:
-        data.equation = lambda: flow  # a file cannot hold a forcing that is code
         symmetries = Symmetries(data)
         assert sum(len(shifts) for _, shifts in symmetries.shifts) == count
         for pick in np.random.default_rng(0).random(6):

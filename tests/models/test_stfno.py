@@ -113,3 +113,14 @@ def test_bad_calls_are_refused(model, frames, steps):
 @needs_cuda
 def test_cuda_agrees_with_the_cpu(model):
     assert error(copy.deepcopy(model).cuda()(history().cuda()).cpu(), model(history())) < 1e-4
+
+
+@pytest.mark.parametrize("standardised", [False, True])
+def test_a_model_with_a_widened_last_layer_is_saved_and_loaded(standardised, tmp_path):
+    model = build(CONFIG.but(standardised=standardised)).double()
+    model.calibrate([(5 + 3 * history(channels=[1]), 5 + 3 * history(channels=[1]))])
+    grid = cfd.Grid((32, 32))
+    tuned = model.with_output(model.output.widened(grid.to_spectral(noise(7, 1, 32, 32)), grid))
+    fno.save(tuned, tmp_path)
+    assert torch.equal(fno.load(tmp_path)(history(), 7), tuned(history(), 7))
+    assert error(tuned(history(), 7), model(history(), 7)) > 0.1
