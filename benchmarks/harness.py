@@ -5,7 +5,8 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +22,43 @@ from torch_cfd.stepping.solver import solve
 
 Row = dict[str, Any]
 AGREEMENT = {torch.float32: 1e-4, torch.float64: 1e-9}
+"""The relative difference up to which a peer has solved the same problem."""
 
 
+@dataclass
 class Bench:
-    """What the suites share: the peers' process, a scratch folder and the options."""
+    """What the suites share.
 
-    def __init__(self, python: Path, folder: Path, device: str, repeats: int, full: bool, run: Path) -> None:
-        self.python, self.folder, self.device, self.repeats, self.full, self.run = (
-            python,
-            folder,
-            device,
-            repeats,
-            full,
-            run,
-        )
-        self._worker: subprocess.Popen[str] | None = None
+    Args:
+        python: The interpreter of the peers' environment.
+        folder: For scratch files.
+        device: Where all contestants run.
+        repeats: The rounds of each race.
+        full: Whether to run every combination of cases.
+        run: The folder of a finished pipeline run.
+    """
+
+    python: Path
+    folder: Path
+    device: str
+    repeats: int
+    full: bool
+    run: Path
+    _worker: subprocess.Popen[str] | None = field(default=None, init=False)
 
     def prepare(
         self, name: str, case: dict[str, Any], initial: Tensor, source: Tensor
     ) -> tuple[Callable[[], float], Tensor]:
         """Build and warm up a peer's run. Returns a timer for it, and its result."""
-        arrays, result = self.folder / "arrays.npz", self.folder / "result.npy"
+        arrays = self.folder / "arrays.npz"
+        result = self.folder / "result.npy"
         np.savez(arrays, initial=initial.cpu().numpy(), source=source.cpu().numpy())
         self._ask({"name": name, "case": case | {"device": self.device}, "arrays": str(arrays), "result": str(result)})
         return lambda: self._ask({"name": name}), torch.from_numpy(np.load(result))
 
     def timer(self, work: Callable[[], object]) -> Callable[[], float]:
+        """A function that runs `work` and returns its seconds."""
+
         def timed() -> float:
             start = time.perf_counter()
             work()
@@ -64,6 +76,7 @@ class Bench:
         return {name: min(times[name] for times in rounds) for name in timers}
 
     def close(self) -> None:
+        """End the peers' process."""
         if self._worker:
             self._worker.communicate()
 
@@ -76,7 +89,8 @@ class Bench:
             )
         assert self._worker.stdin and self._worker.stdout
         print(json.dumps(request), file=self._worker.stdin, flush=True)
-        if not (answer := self._worker.stdout.readline()):
+        answer = self._worker.stdout.readline()
+        if not answer:
             raise SystemExit("the peers' process stopped; its error is above")
         return float(answer)
 
@@ -97,52 +111,64 @@ class Problem:
         self.initial = self.equation.to_field(self.equation.to_state(self.initial))
 
     def ours(self, stepper: str) -> Tensor:
+        """Our result with `stepper`, shaped like `initial`."""
         initial = self.initial.detach().requires_grad_(self.gradient)
         final = solve(self.equation, initial, [self.dt * self.steps], self.dt, stepper)[:, 0]
         return torch.autograd.grad(final.square().sum(), initial)[0] if self.gradient else final
 
     def peer(self, bench: Bench, peer: str, stepper: str, variant: str = "") -> tuple[Callable[[], float], Tensor]:
-        """A peer runs the 3/2 rule as the 2/3 rule on the padded grid. Its result comes back on our grid."""
+        """A timer for a peer's run, and its result on our grid. It runs the 3/2 rule as the 2/3 rule, padded."""
         theirs = self.grid.padded if self.grid.dealias == "3/2" else self.grid
         source = flows.steady_source(self.physics, theirs.shape)
-        source = torch.zeros(theirs.shape) if source is None else source
+        if source is None:
+            source = torch.zeros(theirs.shape)
         case = self.physics.model_dump() | {
             "peer": peer,
             "stepper": stepper,
             "variant": variant,
             "gradient": self.gradient,
-        }
-        case |= {
             "shape": theirs.shape,
             "length": theirs.length,
             "max_modes": self.grid.max_modes,
             "dt": self.dt,
             "steps": self.steps,
         }
-        timer, result = bench.prepare(
-            f"{peer} {variant} {self.steps}", case, theirs.resample(self.initial), source.to(self.initial.dtype)
-        )
-        return timer, self.grid.to_physical(self.grid.retain(Grid(theirs.shape).to_spectral(result))).view(
-            self.initial.shape
-        )
+        name = f"{peer} {variant} {self.steps}"
+        timer, result = bench.prepare(name, case, theirs.resample(self.initial), source.to(self.initial.dtype))
+        spectrum = self.grid.retain(Grid(theirs.shape).to_spectral(result))
+        return timer, self.grid.to_physical(spectrum).view(self.initial.shape)
 
     def compare(self, bench: Bench, label: str, peers: Mapping[str, str]) -> Row:
-        """Race each peer against us with that peer's stepper, and report the peer that comes closest."""
-        variants = ["", *["map"] * (len(self.initial) > 1)]
+        """Race each of the `peers` against us with that peer's stepper, and report the peer that comes closest."""
         answers = {stepper: self.ours(stepper).cpu() for stepper in set(peers.values())}
-        timers = {stepper: bench.timer(lambda stepper=stepper: self.ours(stepper)) for stepper in answers}  # type: ignore[misc]
+        timers = {stepper: bench.timer(partial(self.ours, stepper)) for stepper in answers}
         differences = []
         for peer, stepper in peers.items():
-            trials = {}
-            for variant in variants + [f"{v} checkpoint" for v in variants if self.gradient and peer != "torch-cfd"]:
+            candidates = []
+            for variant in self._variants(peer):
                 timer, answer = self.peer(bench, peer, stepper, variant)
-                differences.append(relative_error(answer, answers[stepper], answer.ndim).item())
-                if not differences[-1] < AGREEMENT[answer.dtype]:
-                    raise SystemExit(f"{label}: {peer} differs from us by {differences[-1]:.1e}")
-                trials[timer] = 0.0
-            timers[peer] = min(trials, key=lambda timer: timer()) if len(trials) > 1 else timer
+                difference = relative_error(answer, answers[stepper], answer.ndim).item()
+                if not difference < AGREEMENT[answer.dtype]:
+                    raise SystemExit(f"{label}: {peer} differs from us by {difference:.1e}")
+                differences.append(difference)
+                candidates.append(timer)
+            timers[peer] = min(candidates, key=lambda timer: timer()) if len(candidates) > 1 else candidates[0]
         times = bench.race(timers)
-        closest = min(peers, key=lambda peer: times[peer] / times[peers[peer]])
-        ours = times[peers[closest]]
-        row = {"case": label, "steps": self.steps, "closest peer": closest, "peer, s": times[closest], "ours, s": ours}
-        return row | {"difference": max(differences), "ratio": times[closest] / ours}
+        ratios = {peer: times[peer] / times[stepper] for peer, stepper in peers.items()}
+        closest = min(ratios, key=ratios.__getitem__)
+        return {
+            "case": label,
+            "steps": self.steps,
+            "closest peer": closest,
+            "peer, s": times[closest],
+            "ours, s": times[peers[closest]],
+            "difference": max(differences),
+            "ratio": ratios[closest],
+        }
+
+    def _variants(self, peer: str) -> list[str]:
+        """The ways to run a peer, of which its fastest counts: batched or sample by sample, and with checkpoints."""
+        variants = ["", "map"] if len(self.initial) > 1 else [""]
+        if self.gradient and peer != "torch-cfd":
+            variants += [f"{variant} checkpoint" for variant in variants]
+        return variants

@@ -17,13 +17,16 @@ Run = Callable[[], Any]
 
 
 def retained(case: Case) -> np.ndarray:
+    """Our retained modes, as a mask on a 2-D real transform."""
     nx, ny = case["shape"]
-    return (np.abs(np.fft.fftfreq(nx, 1 / nx))[:, None] < case["max_modes"][0] + 0.5) & (
-        np.arange(ny // 2 + 1) <= case["max_modes"][1]
-    )
+    top_x, top_y = case["max_modes"]
+    along_x = np.abs(np.fft.fftfreq(nx, 1 / nx)).round() <= top_x
+    along_y = np.arange(ny // 2 + 1) <= top_y
+    return along_x[:, None] & along_y
 
 
 def jitted(case: Case, step: Callable[[Any], Any], initial: np.ndarray) -> Run:
+    """The compiled loop of a JAX peer's `step` in Fourier space, or its gradient, over the batch `initial`."""
     import jax
     import jax.numpy as jnp
 
@@ -43,15 +46,18 @@ def jitted(case: Case, step: Callable[[Any], Any], initial: np.ndarray) -> Run:
 
 
 def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    """The case in exponax, whose advection has the opposite sign by default."""
     import exponax
     import jax.numpy as jnp
 
-    n, ndim = case["shape"][0], len(case["shape"])
+    n = case["shape"][0]
+    ndim = len(case["shape"])
     options = {
         "order": {"etdrk4": 4, "euler-cn": 1}[case["stepper"]],
         "dealiasing_fraction": (case["max_modes"][0] + 1.5) / (n // 2),
     }
-    arguments, viscosity = (ndim, case["length"][0], n, case["dt"]), case["viscosity"]
+    arguments = (ndim, case["length"][0], n, case["dt"])
+    viscosity = case["viscosity"]
     forcing = jnp.fft.rfftn(source)
 
     class Forced(exponax.stepper.NavierStokesVorticity):
@@ -75,6 +81,7 @@ def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
 
 
 def jax_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    """The case in jax-cfd's spectral solver."""
     import jax.numpy as jnp
     from jax_cfd import spectral
     from jax_cfd.base import grids
@@ -99,13 +106,15 @@ def jax_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
 
 
 def torch_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
+    """The case in the spectral solver of Cao's torch-cfd, which shares our package's name."""
     import torch
 
     from torch_cfd import grids, spectral  # type: ignore[attr-defined]
 
     fields = torch.from_numpy(initial).to(case["device"])
     torch.set_default_dtype(fields.dtype)
-    forcing, forced = torch.fft.rfft2(torch.from_numpy(source).to(fields)), source.any()
+    forcing = torch.fft.rfft2(torch.from_numpy(source).to(fields))
+    forced = source.any()
 
     class Forced(spectral.NavierStokes2DSpectral):
         def explicit_terms(self, state: Any, t: float = 0.0) -> Any:
@@ -127,9 +136,8 @@ def torch_cfd_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
             result = torch.fft.irfft2(equation(torch.fft.rfft2(batch), case["dt"], case["steps"])[0], case["shape"])
         return torch.autograd.grad(result.square().sum(), batch)[0] if case["gradient"] else result
 
-    return lambda: torch.cat(
-        [one(batch) for batch in fields.split(1 if "map" in case["variant"] else len(fields))]
-    ).cpu()
+    batches = fields.split(1 if "map" in case["variant"] else len(fields))
+    return lambda: torch.cat([one(batch) for batch in batches]).cpu()
 
 
 def neuraloperator_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
@@ -139,11 +147,9 @@ def neuraloperator_run(case: Case, initial: np.ndarray, source: np.ndarray) -> R
 
     torch.set_default_dtype(torch.float32)
     model = FNO(tuple(case["n_modes"]), 1, 1, case["width"], case["layers"]).to(case["device"])
-    optimizer, fields = (
-        torch.optim.AdamW(model.parameters(), foreach=True),
-        torch.from_numpy(initial).to(case["device"])[:, None],
-    )
-    count = sum(p.numel() * (1 + p.is_complex()) for p in model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    fields = torch.from_numpy(initial).to(case["device"])[:, None]
+    count = sum(weight.numel() * (2 if weight.is_complex() else 1) for weight in model.parameters())
 
     def run() -> int:
         with torch.set_grad_enabled(case["gradient"]):
@@ -167,10 +173,12 @@ PEERS = {
 
 
 def serve() -> None:
+    """Answer each request with the seconds that its run took. One with a "case" also builds the run."""
     import jax
 
     runs: dict[str, Run] = {}
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers = sys.stdout
+    sys.stdout = sys.stderr  # what the peers print must stay out of the answers
     for line in sys.stdin:
         request = json.loads(line)
         if "clear" in request:
@@ -178,7 +186,8 @@ def serve() -> None:
             jax.clear_caches()
             continue
         if "case" in request:
-            case, arrays = request["case"], np.load(request["arrays"])
+            case = request["case"]
+            arrays = np.load(request["arrays"])
             jax.config.update("jax_enable_x64", bool(arrays["initial"].dtype == np.float64))
             jax.config.update("jax_default_device", jax.devices(case["device"])[0])
             runs[request["name"]] = PEERS[case["peer"]](case, arrays["initial"], arrays["source"])

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import BlowUpError
 from torch_cfd.runs import flows
 from torch_cfd.runs.presets import PRESETS
-from torch_cfd.runs.settings import Flow
+from torch_cfd.runs.settings import RunSettings
 from torch_cfd.stepping.solver import solve
 
 PEERS = {"exponax": "etdrk4", "jax-cfd": "rk2-cn", "torch-cfd": "rk2-cn"}
@@ -33,27 +34,29 @@ CASES = [
 ]
 """Each size, batch, precision and rule at least once. `--full` runs every combination."""
 TARGET_ERROR = 1e-6
+POINT_STEPS = 6_000_000
+"""The work in a case, which its number of steps is chosen for."""
 
 
-def initial_fields(flow: Flow, batch: int, device: str) -> Tensor:
-    return torch.stack([flows.initial_field(flow, index) for index in range(batch)]).to(
-        device, getattr(torch, flow.dtype)
-    )
+def initial_fields(settings: RunSettings, batch: int, device: str) -> Tensor:
+    """The first `batch` initial fields of `settings`, in its precision on `device`."""
+    fields = torch.stack([flows.initial_field(settings, index) for index in range(batch)])
+    return fields.to(device, getattr(torch, settings.dtype))
 
 
-def _label(flow: Flow, batch: int) -> str:
-    return f"{' × '.join(map(str, flow.computing_shape))}, batch {batch}, {flow.dtype}, {flow.dealias}"
+def _label(settings: RunSettings, batch: int) -> str:
+    return f"{' × '.join(map(str, settings.computing_shape))}, batch {batch}, {settings.dtype}, {settings.dealias}"
 
 
 def _turbulence(
     bench: Bench, shape: tuple[int, int], batch: int, dtype: str, dealias: str, gradient: bool = False
 ) -> Row:
-    flow = PRESETS["decaying-turbulence"].flow.but(grid=shape, dtype=dtype, dealias=dealias, drag=0.1)
-    steps = 100 if gradient else min(500, max(20, 6_000_000 // (math.prod(shape) * batch)))
-    problem = Problem(flow, initial_fields(flow, batch, bench.device), 0.25 / max(shape), steps, gradient)
-    return problem.compare(
-        bench, _label(flow, batch), {k: v for k, v in PEERS.items() if k != "exponax" or shape[0] == shape[1]}
-    )
+    settings = PRESETS["decaying-turbulence"].settings.but(grid=shape, dtype=dtype, dealias=dealias, drag=0.1)
+    steps = 100 if gradient else min(500, max(20, POINT_STEPS // (math.prod(shape) * batch)))
+    problem = Problem(settings, initial_fields(settings, batch, bench.device), 0.25 / max(shape), steps, gradient)
+    is_square = shape[0] == shape[1]
+    peers = {peer: stepper for peer, stepper in PEERS.items() if is_square or peer != "exponax"}
+    return problem.compare(bench, _label(settings, batch), peers)
 
 
 def steps(bench: Bench) -> Iterator[Row]:
@@ -79,19 +82,22 @@ def equations(bench: Bench) -> Iterator[Row]:
         ("taylor-green-3d", 128, 1, "float32", 1e-2, 10),
     ]
     for preset, n, batch, dtype, dt, count in cases:
-        flow = PRESETS[preset].flow.but(grid=n, dtype=dtype, dealias="2/3", initial="log-normal")
-        flow = flow.but(length=22 * n / 64) if preset == "kuramoto-sivashinsky" else flow
-        problem = Problem(flow, initial_fields(flow, batch, bench.device), dt, count)
-        yield problem.compare(bench, f"{flow.equation}, {_label(flow, batch)}", {"exponax": "etdrk4"})
+        settings = PRESETS[preset].settings.but(grid=n, dtype=dtype, dealias="2/3", initial="log-normal")
+        if preset == "kuramoto-sivashinsky":
+            settings = settings.but(length=22 * n / 64)  # the same resolution in a longer box
+        problem = Problem(settings, initial_fields(settings, batch, bench.device), dt, count)
+        yield problem.compare(bench, f"{settings.equation}, {_label(settings, batch)}", {"exponax": "etdrk4"})
 
 
 def accuracy(bench: Bench) -> Iterator[Row]:
     """Time to an error of 1e-6: our own choice of steps, against each peer's best scheme at its largest good step."""
     for preset, shape, batch, horizon in (("forced-turbulence", 96, 4, 8.0), ("decaying-turbulence", 256, 1, 0.55)):
-        flow = PRESETS[preset].flow.but(grid=shape, dtype="float64", dealias="2/3")
-        equation = flows.build_equation(flow, flow.computing_shape)
-        initial = solve(equation, initial_fields(flow, batch, bench.device), [flow.warmup], tolerance=1e-4)[:, 0]
-        yield _race_to_accuracy(bench, f"{preset}, {_label(flow, batch)}", Problem(flow, initial, horizon, 1))
+        settings = PRESETS[preset].settings.but(grid=shape, dtype="float64", dealias="2/3")
+        equation = flows.build_equation(settings, settings.computing_shape)
+        initial = solve(equation, initial_fields(settings, batch, bench.device), [settings.warmup], tolerance=1e-4)[
+            :, 0
+        ]
+        yield _race_to_accuracy(bench, f"{preset}, {_label(settings, batch)}", Problem(settings, initial, horizon, 1))
 
 
 def _race_to_accuracy(bench: Bench, label: str, whole: Problem) -> Row:
@@ -112,16 +118,19 @@ def _race_to_accuracy(bench: Bench, label: str, whole: Problem) -> Row:
         except BlowUpError:
             return False
 
-    errors = {f"ours {tolerance:g}": error(adaptive(tolerance)) for tolerance in (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)}
-    timers = {name: bench.timer(lambda name=name: adaptive(float(name.split()[1]))) for name in errors}  # type: ignore[misc]
+    runs = {f"ours {tolerance:g}": partial(adaptive, tolerance) for tolerance in (1e-4, 1e-5, 1e-6, 1e-7, 1e-8)}
+    errors = {name: error(run()) for name, run in runs.items()}
+    timers = {name: bench.timer(run) for name, run in runs.items()}
     for peer, stepper in (("exponax", "etdrk4"), ("jax-cfd", "rk4-cn")):
         # The same scheme errs alike in our solver, which finds the peer's fewest steps sooner.
-        fewest = next(count for count in (round(16 * 1.05**i) for i in itertools.count()) if good(stepper, count))
+        counts = (round(16 * 1.05**rung) for rung in itertools.count())
+        fewest = next(count for count in counts if good(stepper, count))
         for factor in (1, 2):
             timers[f"{peer} {factor}"], result = split(factor * fewest).peer(bench, peer, stepper, "map")
             errors[f"{peer} {factor}"] = error(result)
     times = bench.race(timers)
-    peer, ours = min(("exponax 1", "jax-cfd 1"), key=times.__getitem__), "ours 1e-06"
+    peer = min(("exponax 1", "jax-cfd 1"), key=times.__getitem__)
+    ours = "ours 1e-06"
     if max(errors[peer], errors[ours]) > TARGET_ERROR:
         raise SystemExit(f"{label}: the errors are {errors[ours]:.1e} for us and {errors[peer]:.1e} for the peer")
     curves = [{"solver": name.split()[0], "seconds": times[name], "error": errors[name]} for name in errors]

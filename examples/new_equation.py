@@ -11,9 +11,12 @@ import torch_cfd as cfd
 class KortewegDeVries(cfd.Equation):
     grid: cfd.Grid
 
-    def __post_init__(self) -> None:
+    dimensions = (1,)
+    unknowns = (cfd.Variable("u"),)
+
+    def polynomial(self) -> cfd.PolynomialTerm:
         (k,) = self.grid.wavenumbers()
-        self.quadratic = cfd.QuadraticTerm.of(
+        return cfd.PolynomialTerm.of(
             self.grid,
             factors=[{0: 1}],  # one factor: field 0 itself
             products=lambda u: [u * u],
@@ -26,9 +29,18 @@ class KortewegDeVries(cfd.Equation):
     def advecting_velocity(self, state: torch.Tensor) -> torch.Tensor:
         return 6 * state
 
+    def quantities(self) -> dict[str, cfd.Quantity]:
+        return {"energy": cfd.Quantity(weights=lambda squared: {0: 1.0}, conserved=True)}
+
 
 grid = cfd.Grid((256,), length=50.0)
 (x,) = grid.coordinates()
-start, end = (0.5 / torch.cosh((x - centre) / 2) ** 2 for centre in (23, 27))
-miss = cfd.diagnostics.relative_error(cfd.solve(KortewegDeVries(grid), start, [4.0])[0], end, dims=1).item()
+
+
+def soliton(centre: float) -> torch.Tensor:
+    return 0.5 / torch.cosh((x - centre) / 2) ** 2
+
+
+(arrived,) = cfd.solve(KortewegDeVries(grid), soliton(23), [4.0])
+miss = cfd.diagnostics.relative_error(arrived, soliton(27), dims=1).item()
 print(f"a soliton of speed 1 arrives with an error of {miss:.1e}")

@@ -4,7 +4,8 @@ import torch
 
 import torch_cfd as cfd
 
-grid, times = cfd.Grid((32, 32)), [0.2, 0.4, 0.6]
+grid = cfd.Grid((32, 32))
+times = [0.2, 0.4, 0.6]
 initial = cfd.initial.mcwilliams(grid, key=0, peak=2)
 true_source = -4 * torch.cos(4 * grid.coordinates()[1]).expand(grid.shape)
 observed = cfd.solve(cfd.NavierStokes2D(grid, 0.05, forcing=true_source), initial, times, dt=0.02)

@@ -5,7 +5,9 @@ from torch import nn
 
 import torch_cfd as cfd
 
-fine, coarse, times = cfd.Grid((96, 96)), cfd.Grid((24, 24)), [0.1, 0.2, 0.3]
+fine = cfd.Grid((96, 96))
+coarse = cfd.Grid((24, 24))
+times = [0.1, 0.2, 0.3]
 initial = torch.stack([cfd.initial.mcwilliams(fine, key, peak=3) for key in range(8)]).float()
 resolved = cfd.solve(cfd.NavierStokes2D(fine, 5e-3), initial, [2.0, *(2 + t for t in times)], tolerance=1e-4)
 training, test = coarse.resample(resolved).split([6, 2])

@@ -35,12 +35,12 @@ class Parametrised:
     @property
     def rebuildable(self) -> bool:
         """Whether a copy with other arguments can be made."""
-        return all(hasattr(self, name) for name in _argument_names(type(self)))
+        return all(hasattr(self, name) for name in self._arguments)
 
     @property
     def parameters(self) -> dict[str, Any]:
         """The parameters' values by name."""
-        names = [name for name in _argument_names(type(self)) if name not in self._not_parameters]
+        names = [name for name in self._arguments if name not in self._not_parameters]
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
     def with_parameters(self, **values: Any) -> Self:
@@ -56,11 +56,16 @@ class Parametrised:
                 raise InputError(f"{type(self).__name__} has no parameter {name!r}; it has {names}")
         return self._rebuilt(**values)
 
+    @property
+    def _arguments(self) -> tuple[str, ...]:
+        kind: type = type(self)
+        return _argument_names(kind)
+
     def _rebuilt(self, **changes: Any) -> Self:
         refusal = f"{type(self).__name__} cannot be copied with changes: its constructor must keep each argument"
         if not self.rebuildable:
             raise InputError(f"{refusal} under the same name, as a dataclass does")
-        kept = {name: getattr(self, name) for name in _argument_names(type(self)) if name not in changes}
+        kept = {name: getattr(self, name) for name in self._arguments if name not in changes}
         result = type(self)(**kept, **changes)
         for name, value in kept.items():
             if _is_altered(value, getattr(result, name)):

@@ -1,5 +1,6 @@
 """Equations written by users, against mathematics and other solvers."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -75,6 +76,64 @@ class Boussinesq(cfd.Equation):
 
 
 @dataclass(eq=False)
+class Layers(cfd.Equation):
+    """Quasi-geostrophic flow, whose factors and linear term both mix the layers."""
+
+    grid: cfd.Grid
+    stretching: torch.Tensor
+    beta: float
+    shear: torch.Tensor
+    bottom_drag: float
+    viscosity: float = 0.0
+
+    def inversion(self):
+        """φ from q, as (layer, layer, *modes)."""
+        operator = self.stretching - self.grid.wavenumber_squared()[..., None, None] * torch.eye(len(self.shear))
+        return torch.linalg.pinv(operator).movedim((-2, -1), (0, 1))
+
+    def linear(self):
+        ddx, squared = 1j * self.grid.wavenumbers()[0], self.grid.wavenumber_squared()
+        matrix = -(self.beta - self.stretching @ self.shear)[:, None, None, None] * ddx * self.inversion()
+        matrix[-1] += self.bottom_drag * squared * self.inversion()[-1]
+        for layer, speed in enumerate(self.shear):
+            matrix[layer, layer] -= speed * ddx + self.viscosity * squared
+        return cfd.Coupled(matrix)
+
+    def polynomial(self):
+        ddx, ddy = (1j * k for k in self.grid.wavenumbers())
+        count = len(self.shear)
+        velocities = [dict(enumerate(derivative * row)) for row in self.inversion() for derivative in (-ddy, ddx)]
+        return cfd.PolynomialTerm.of(
+            self.grid,
+            factors=[{layer: 1} for layer in range(count)] + velocities,
+            products=lambda *f: [f[index // 2] * u for index, u in enumerate(f[count:])],
+            tendencies=[{2 * layer: -ddx, 2 * layer + 1: -ddy} for layer in range(count)],
+        )
+
+
+@dataclass(eq=False)
+class Magnetic(cfd.Equation):
+    grid: cfd.Grid
+    viscosity: float
+    resistivity: float
+
+    unknowns = (cfd.Variable("vorticity", "vorticity"), cfd.Variable("current", "pseudoscalar"))
+
+    def linear(self):
+        return [-self.viscosity * self.grid.wavenumber_squared(), -self.resistivity * self.grid.wavenumber_squared()]
+
+    def polynomial(self):
+        kx, ky = self.grid.wavenumbers()
+        inverse = self.grid.inverse_wavenumber_squared()
+        return cfd.PolynomialTerm.of(
+            self.grid,
+            factors=[{field: 1j * k * inverse} for field in (0, 1) for k in (ky, -kx)],
+            products=lambda u, v, a, b: [v * v - u * u - b * b + a * a, u * v - a * b, u * b - v * a],
+            tendencies=[{0: kx * ky, 1: kx**2 - ky**2}, {2: kx**2 + ky**2}],
+        )
+
+
+@dataclass(eq=False)
 class AsReleased(cfd.Equation):
     """∂t u + 2c·u ∂x u + c ∂x³ u = 0, with the term set by the constructor."""
 
@@ -112,6 +171,15 @@ def test_gray_scott_matches_dedalus():
 def test_boussinesq_matches_dedalus():
     known, grid = reference("boussinesq")
     flow = Boussinesq(grid, *(float(known[name]) for name in ("viscosity", "diffusivity", "stratification")))
+    assert error(cfd.solve(flow, known["initial"], [float(known["time"])])[0], known["final"]) < 1e-5
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "kind"), [("quasi-geostrophic", Layers), ("magnetohydrodynamics", Magnetic)])
+def test_flows_whose_symbols_mix_fields_match_other_solvers(name, kind):
+    known, grid = reference(name)
+    names = {field.name for field in dataclasses.fields(kind)} & set(known)
+    flow = kind(grid, **{name: torch.from_numpy(known[name]) for name in names})
     assert error(cfd.solve(flow, known["initial"], [float(known["time"])])[0], known["final"]) < 1e-5
 
 
@@ -232,6 +300,26 @@ def test_a_constructor_s_term_follows_its_parameters():
         c.data += 0.1
     flow.c = 0.7
     assert torch.equal(cfd.solve(flow, initial, [0.2]), cfd.solve(AsReleased(LINE, 0.7), initial, [0.2]))
+
+
+def test_function_transforms_and_inference_mode_leave_nothing_behind():
+    initial, c = smooth(LINE), parameter(0.3)
+
+    def value(c):
+        return cfd.solve(AsReleased(LINE, c).with_forcing(lambda t: c * t.cos() * initial), initial, [0.2])[0, 3]
+
+    (expected,) = torch.autograd.grad(value(c), c)
+    assert error(torch.func.grad(value)(c.detach()), expected) < 1e-12
+    assert error(torch.func.jvp(value, (c.detach(),), (torch.ones_like(c),))[1], expected) < 1e-12
+
+    flow = cfd.Burgers(LINE, 0.1)
+    with torch.inference_mode():
+        cfd.solve(flow, initial, [0.2], 0.1)
+    transformed = torch.func.grad(lambda u: cfd.solve(flow, u, [0.2], 0.1)[0, 3])(initial)
+    initial.requires_grad_()
+    assert error(torch.autograd.grad(cfd.solve(flow, initial, [0.2], 0.1)[0, 3], initial)[0], transformed) < 1e-13
+    flow.viscosity = 0.2
+    assert torch.equal(cfd.solve(flow, initial, [0.2], 0.1), cfd.solve(cfd.Burgers(LINE, 0.2), initial, [0.2], 0.1))
 
 
 def test_copies_with_another_grid_or_parameters():

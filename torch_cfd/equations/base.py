@@ -64,7 +64,8 @@ class Equation(Fields, Parametrised):
     @property
     def has_nonlinear(self) -> bool:
         """Whether the class defines `nonlinear`."""
-        return type(self).nonlinear is not Equation.nonlinear
+        method = type(self).nonlinear
+        return callable(method) and method is not Equation.nonlinear
 
     @property
     def homogeneous(self) -> bool:
@@ -114,7 +115,7 @@ class Equation(Fields, Parametrised):
     def with_forcing(self, forcing: ForcingLike) -> Self:
         """A copy with another `forcing`."""
         result = copy.copy(self)
-        result.forcing = forcing
+        vars(result)["forcing"] = forcing  # also in a frozen dataclass
         return result
 
     def on(self, grid: Grid) -> Self:
@@ -197,12 +198,12 @@ class Equation(Fields, Parametrised):
         else:
             term = self.quadratic
         if inputs == self._term_inputs() and not under_torch_func():  # a transform's tensors die with it
-            self._last_term = (inputs, term)
+            vars(self)["_last_term"] = (inputs, term)
         return term
 
     def _rebuilt(self, **changes: Any) -> Self:
         result = super()._rebuilt(**changes)
-        result.forcing = self.forcing
+        vars(result)["forcing"] = self.forcing
         return result
 
     @cached_property
@@ -224,7 +225,7 @@ class Equation(Fields, Parametrised):
             return value
 
         probe = copy.copy(self)
-        probe.coefficient = recording  # type: ignore[method-assign]
+        vars(probe)["coefficient"] = recording
         probe.linear()
         return torch.broadcast_shapes((), *shapes)
 

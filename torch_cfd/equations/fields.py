@@ -59,7 +59,7 @@ class Fields:
     @property
     def field_groups(self) -> list[slice]:
         """The parts of the field axis whose size is measured together: a whole vector, or else one field."""
-        groups = []
+        groups: list[slice] = []
         for variable, part in zip(self.unknowns, self.channels.values()):
             singles = [slice(index, index + 1) for index in range(part.start, part.stop)]
             groups += [part] if variable.kind in VECTOR_KINDS else singles

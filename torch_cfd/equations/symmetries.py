@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torch_cfd.equations.variables import VECTOR_KINDS, Variable
@@ -57,7 +58,7 @@ class Symmetry:
             if sign < 0:
                 fields = fields.flip(axis).roll(1, axis)
         sources, signs = zip(*self.channels)
-        reordered = fields[..., list(sources), *[slice(None)] * ndim]
+        reordered = fields.index_select(-ndim - 1, torch.tensor(sources, device=fields.device))
         return reordered * fields.new_tensor(signs).view(-1, *[1] * ndim)
 
     def after(self, first: "Symmetry") -> "Symmetry":

@@ -107,7 +107,7 @@ SIZE_RATIO = 16
 def size_classes(items: Iterable[tuple[object, float]]) -> tuple[int, ...]:
     """A label for each (origin, size), shared by those of one origin whose sizes are within `SIZE_RATIO`."""
     firsts: list[tuple[object, float]] = []
-    labels = []
+    labels: list[int] = []
     for origin, size in items:
         firsts.append((origin, size))
         alike = (other == origin and max(size, first) <= SIZE_RATIO * min(size, first) for other, first in firsts)

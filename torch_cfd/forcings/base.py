@@ -235,7 +235,8 @@ def in_precision_of(function: Any, field: Tensor) -> Tensor:
     """`field` in the floating-point type of the weights of `function`, if that is a module with any."""
     if not isinstance(function, torch.nn.Module):
         return field
-    weights = list(function.parameters()) or list(function.buffers())
+    weights: list[Tensor] = [*function.parameters()]
+    weights = weights or [*function.buffers()]
     types = {weight.dtype.to_real() for weight in weights if weight.is_floating_point() or weight.is_complex()}
     arrays = any(weight.numel() > 1 for weight in weights)  # single numbers mix with any precision
     return field.to(types.pop()) if len(types) == 1 and arrays else field
@@ -243,7 +244,7 @@ def in_precision_of(function: Any, field: Tensor) -> Tensor:
 
 def frozen_copy(owner: Any, values: Any) -> Any:
     """A deep copy of `owner` that shares what is being trained in `values`, or None if it cannot be copied."""
-    shared = {}
+    shared: dict[int, Any] = {}
     for value in values:
         tensors = value.parameters() if isinstance(value, torch.nn.Module) else [value]
         shared |= {id(tensor): tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad}
@@ -262,18 +263,10 @@ def _at_time(function: Callable[[Tensor], Tensor], time: float) -> Tensor:
                 value = as_tensor(function(argument))
         else:
             value = as_tensor(function(argument))
-    except (IndexError, RuntimeError, ValueError) as error:
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, ReportedError | torch.OutOfMemoryError):
             raise
         raise InputError(f"the forcing failed at t = {time:.6g}: {error}. {_CLOSURE_HINT}") from error
     if not isinstance(value, Tensor) or value.numel() == 1:
         raise InputError(f"the forcing must return an array shaped like the fields; got {value!r}. {_CLOSURE_HINT}")
     return value
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Kolmogorov", "DiagonalWave"):
-        raise AttributeError(name)
-    import importlib
-
-    return getattr(importlib.import_module("torch_cfd.forcings.waves"), name)

@@ -44,7 +44,7 @@ class RandomRing(NamedForcing):
     width: float = 2.0
     seed: int = 0
     streams: Sequence[int] = (0,)
-    _patterns: dict[tuple, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _patterns: dict[tuple, tuple[Forced, Tensor]] = field(default_factory=dict, init=False, repr=False)
     depends_on_time = True
 
     def __post_init__(self) -> None:
@@ -69,12 +69,12 @@ class RandomRing(NamedForcing):
         return self._rebuilt(streams=streams[np.atleast_1d(sample)].tolist())
 
     def _pattern(self, equation: Forced, slot: int) -> Tensor:
-        key = (equation, slot, self.wavenumber, self.width, self.seed, tuple(self.streams))
-        pattern = self._patterns.get(key)
-        if pattern is None:
+        key = (id(equation), slot, self.wavenumber, self.width, self.seed, tuple(self.streams))
+        owner, pattern = self._patterns.get(key, (None, None))
+        if pattern is None or owner is not equation:
             pattern = self._draw(equation, slot)
             recent = list(self._patterns.items())[1 - _PATTERNS_KEPT :]
-            self._patterns = dict([*recent, (key, pattern)])  # replaced whole, as threads may share it
+            self._patterns = dict([*recent, (key, (equation, pattern))])  # replaced whole, as threads may share it
         return pattern
 
     def _draw(self, equation: Forced, slot: int) -> Tensor:
@@ -114,7 +114,8 @@ class ConstantPower(NamedForcing):
         forced = small.retain(equation.part(state, momentum.name)) * _band(small, 0, self.below).to(state.device)
         weight = small.inverse_wavenumber_squared() if momentum.kind == "vorticity" else 1.0
         twice_energy = small.mean_square(forced, weight).sum(-1)
-        gain = self.injection_rate / torch.where(twice_energy > 0, twice_energy, 1.0)
+        rate = torch.as_tensor(self.injection_rate, dtype=twice_energy.dtype).to(state.device, non_blocking=True)
+        gain = rate / torch.where(twice_energy > 0, twice_energy, 1.0)
         source = forced * gain.view(*gain.shape, *[1] * (grid.ndim + 1))
         return equation.placed(grid.retain(source), momentum.name)
 

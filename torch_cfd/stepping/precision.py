@@ -32,7 +32,7 @@ def fits_single_precision(integrator: Integrator, state: Tensor, start: float, e
         sizes = np.where(sizes > 0, sizes, duration * _source_sizes(integrator, start, end))
     decades = []
     for extreme in (np.min, np.max):
-        fields = {}
+        fields: dict[int, float] = {}
         for group, column in zip(groups, sizes.T):
             if column.any():
                 fields |= dict.fromkeys(range(group.start, group.stop), math.log10(extreme(column[column != 0])))

@@ -37,39 +37,48 @@ class TailWatch:
     Args:
         equation: What is solved.
         initial: The first state, (sample, field, *modes).
-
-    Attributes:
-        largest: The largest tail that the flow has built up so far.
     """
 
     def __init__(self, equation: Equation, initial: Tensor) -> None:
-        self.largest = 0.0
         self._grid = equation.grid
         self._group_starts = [group.start for group in equation.field_groups]
         self._initial = initial
+        self._samples: list[list[int] | None] = []
+        self._seen: list[Tensor] = []
+
+    def see(self, block: Block) -> None:
+        """Take the frames of `block` into account, without waiting for a GPU."""
+        self._samples.append(block.samples)
+        self._seen.append(self._powers(block.frames))
+
+    def largest(self) -> float:
+        """The largest tail beyond `UNRESOLVED_TAIL` that the flow has built up, or 0."""
+        largest = 0.0
+        first = None
+        for samples, powers in zip(self._samples, self._seen):
+            tails, sizes = self._tails(powers)
+            if not (tails > UNRESOLVED_TAIL).any():
+                continue
+            first = first or self._tails(self._powers(self._initial[:, None]))
+            first_tails, first_sizes = (rows(values, samples) for values in first)
+            noise = NOISE_EPS * torch.finfo(self._initial.dtype).eps * sizes.max(-1, keepdims=True)
+            real = (first_sizes > 0) | (sizes > noise)
+            largest = tails[real & (tails > BUILT_UP * first_tails)].max(initial=largest)
+        return largest
 
     @torch.no_grad()
-    def see(self, block: Block) -> None:
-        """Take the frames of `block` into account."""
-        tails, sizes = self._tails(block.frames)
-        if not (tails > max(self.largest, UNRESOLVED_TAIL)).any():
-            return
-        first_tails, first_sizes = self._tails(rows(self._initial, block.samples)[:, None])
-        noise = NOISE_EPS * torch.finfo(block.frames.dtype).eps * sizes.max(-1, keepdims=True)
-        real = (first_sizes > 0) | (sizes > noise)
-        self.largest = tails[real & (tails > BUILT_UP * first_tails)].max(initial=self.largest)
-
-    def _tails(self, frames: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The tail and the size of each group of fields, (sample, frame, group)."""
-        by_field = self._powers(frames)
-        if not SAFE_POWERS[0] < by_field.max() < SAFE_POWERS[1]:
-            by_field = self._powers(frames.to(torch.complex128))
-        outer, total = np.moveaxis(np.add.reduceat(by_field, self._group_starts, axis=2), -1, 0)
-        with np.errstate(invalid="ignore"):
-            return np.sqrt(np.nan_to_num(outer / total)), np.sqrt(total)
-
-    def _powers(self, frames: Tensor) -> np.ndarray:
+    def _powers(self, frames: Tensor) -> Tensor:
+        """`Grid.tail_powers` of frames (sample, frame, field, *modes), in double precision where single may fail."""
         flat = frames.detach().flatten(0, 1)
-        pieces = [flat] if flat.is_cuda else flat.split(max(1, PIECE_MODES // flat[0].numel()))
-        powers = torch.cat([self._grid.tail_powers(piece) for piece in pieces])
-        return to_numpy(powers).reshape(*frames.shape[:3], 2)
+        if flat.is_cpu:
+            pieces = flat.split(max(1, PIECE_MODES // flat[0].numel()))
+            powers = torch.cat([self._grid.tail_powers(piece) for piece in pieces])
+            if SAFE_POWERS[0] < powers.max().item() < SAFE_POWERS[1]:
+                return powers.unflatten(0, frames.shape[:2])
+        return self._grid.tail_powers(frames.detach().to(torch.complex128))
+
+    def _tails(self, powers: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The tail and the size of each group of fields, (sample, frame, group)."""
+        by_group = np.add.reduceat(to_numpy(powers), self._group_starts, axis=2)
+        total = by_group[..., 1]
+        return np.sqrt(by_group[..., 0] / np.where(total > 0, total, 1.0)), np.sqrt(total)

@@ -34,7 +34,7 @@ SAMPLE_COPIES = 14
 def solve(equation: Equation, initial: Tensor, times: Times, *args: Any, **options: Any) -> Tensor: ...
 @overload
 def solve(equation: Equation, initial: np.ndarray, times: Times, *args: Any, **options: Any) -> np.ndarray: ...
-def solve(  # type: ignore[misc]
+def solve(
     equation: Equation,
     initial: Tensor | np.ndarray,
     times: Times,
@@ -60,7 +60,7 @@ def solve(  # type: ignore[misc]
         tolerance: With `dt=None`, the relative error that may be added to each field while it changes by its
             own size. A chaotic flow then amplifies it.
         compiled: False keeps to plain torch operations.
-        progress: Whether to show a progress bar, on a terminal or in a notebook.
+        progress: Whether to show a progress bar on a terminal.
 
     Returns:
         (..., len(times), *equation.field_shape), of the type and on the device of `initial`. A tensor is
@@ -83,7 +83,7 @@ def solve(  # type: ignore[misc]
             integrator = Integrator(equation, state, stepper, compiled)
             watch = TailWatch(equation, flat_batch(equation, state))
             result = _assemble(equation, trajectory(integrator, state, times, dt, t0, tolerance, report), result, watch)
-        message = resolution_warning(watch.largest)
+        message = resolution_warning(watch.largest())
         if message:
             warnings.warn(message, ResolutionWarning, stacklevel=2)
     result = result.view(*batch_shape, *result.shape[1:])

@@ -121,7 +121,7 @@ def _rows_function(module: Module, spec: KernelSpec) -> Function:
                 tile_function(tiles, row + 2 * lanes * block, row + 2 * (-lanes * block + size), lanes)
 
         def multiply(values: list[Complex]) -> list[Complex]:
-            factors = {}
+            factors: dict[int, Value] = {}
             for pair, value in zip(factor_pairs, values):
                 factors.update(zip(pair, (value.re, value.im)))
             parts = [[_product(code, spec.wiring, index, factors) for index in pair] for pair in product_pairs]
