@@ -1,7 +1,10 @@
-from .refinement import Refinement as Refinement
+from .history.findings import Findings as Findings
+from .layer import TunedModel as TunedModel
 from .refinement import estimate_error as estimate_error
 from .refinement import refine as refine
 from .refinement import refine_frames as refine_frames
 from .residuals import residual as residual
 from .residuals import residual_norm as residual_norm
+from .results import Refinement as Refinement
+from .results import Report as Report
 from .settings import Tuning as Tuning

@@ -6,25 +6,28 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from finetune.pipeline.experiments import EXPERIMENTS
-from finetune.settings import Tuning
+from finetune.settings import History, Tuning
+from fno.cli import add_model, chosen_model
 from fno.settings import Training
-from torch_cfd._support.command_line import DATA, MODEL, RUNS, Parser, given, user_path
+from torch_cfd._support.command_line import DATA, RUNS, Parser, given, user_path
 from torch_cfd.errors import InputError
 
 NOT_CONVERGED = 3
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `finetune` with `arguments`, or with the process's own, and return its exit status."""
     parser = Parser(
         "finetune",
-        description="Tune a model's last layer against the PDE residual, for each trajectory that it has not seen.",
+        description="Recover the flow from the known frames, and tune a model's last layer against the PDE residual, "
+        "for each trajectory that the model has not seen.",
         epilog=f"The exit status is {NOT_CONVERGED} if a trajectory did not converge. After a stop or a kill, the "
         "same command continues.",
     )
     parser.set_defaults(command=_finetune)
     parser.add_argument("--data", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--model", type=user_path, default=MODEL, help="a model folder (default: %(default)s)")
+    add_model(source)
     source.add_argument(
         "--prediction",
         type=user_path,
@@ -32,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="refine another model's output: a file from `fno predict`, or an array (sample, time, x, y) that "
         "continues the dataset's samples",
     )
-    parser.add_argument("--in-steps", type=int, metavar="N", help="the dataset's frames that come before such an array")
+    parser.add_equation()
+    parser.add_argument(
+        "--in-steps", type=int, metavar="N", help="the known frames; an array needs it (default: the model's)"
+    )
     parser.add_argument(
         "--out-steps", type=int, metavar="N", help="frames over the model's horizon (default: as trained)"
     )
@@ -41,16 +47,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--solve-truth",
         action="store_true",
-        help="measure errors against a fine float64 solve, not the dataset's frames",
+        help="where the frames are exact, measure errors against a fine float64 solve, not the dataset's frames",
     )
     parser.add_argument("--save-layers", action="store_true", help="save each tuned layer in the folder OUT-layers")
+    parser.add_argument(
+        "--save-fine", action="store_true", help="save each trajectory on its finer grid in the folder OUT-fine"
+    )
     parser.add_output(RUNS / "refined.h5")
     parser.add_device()
-    parser.add_settings("tuning", Tuning())
+    parser.add_settings("the known frames", History())
+    parser.add_settings("tuning", Tuning(), skip=History.model_fields)
     return parser.run(arguments)
 
 
 def pipeline_main(arguments: Sequence[str] | None = None) -> int:
+    """Run `spectral-refiner` with `arguments`, or with the process's own, and return its exit status."""
     parser = Parser(
         "spectral-refiner",
         description="Generate data, train an ST-FNO, fine-tune it, and draw the results. After a stop or a kill, the "
@@ -78,7 +89,7 @@ def pipeline_main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the data and the training (default: 0)")
     parser.add_output(None, "the folder for everything (default: runs/PRESET, or runs/PRESET-paper)")
     parser.add_device()
-    parser.add_settings("tuning (the stepper also generates the data)", Tuning(), skip={"check"})
+    parser.add_settings("tuning (the stepper also generates the data)", Tuning(), skip=History.model_fields)
     return parser.run(arguments)
 
 
@@ -86,32 +97,30 @@ def _finetune(options: Namespace) -> int:
     tuning = Tuning(**given(options, Tuning))
     if options.prediction and (options.out_steps or options.save_layers):
         raise InputError("--out-steps and --save-layers need a --model")
-    if options.in_steps is not None and not options.prediction:
-        raise InputError("--in-steps needs a --prediction")
     if options.samples is not None and options.samples < 1:
         raise InputError(f"samples must be at least 1; got {options.samples}")
     from finetune.forecasts import FileForecasts, Forecasts, ModelForecasts
-    from finetune.job import estimate_dataset, refine_dataset
-    from fno.io.model_files import MODEL_FILE
+    from finetune.job import Extras, estimate_dataset, refine_dataset
+    from finetune.summary import estimates_text
     from torch_cfd._support import cluster
-    from torch_cfd._support.files import require_distinct
     from torch_cfd.storage import Dataset
 
     device = cluster.start(options.device)
-    require_distinct(options.out, options.data, options.prediction or options.model / MODEL_FILE)
     with Dataset(options.data) as data, ExitStack() as stack:
         forecasts: Forecasts
         if options.prediction:
             forecasts = FileForecasts(options.prediction, data, options.samples, options.in_steps, stack)
         else:
-            forecasts = ModelForecasts(options.model, data, options.samples, options.out_steps, device)
+            folder, factory = chosen_model(options)
+            forecasts = ModelForecasts(
+                folder, data, options.samples, options.out_steps, device, options.in_steps, factory
+            )
         if options.estimate_only:
-            estimate_dataset(forecasts, tuning, device)
-            return 0
-        converged = refine_dataset(
-            forecasts, options.out, tuning, device, options.solve_truth, options.save_layers, options.overwrite
-        )
-    return 0 if converged else NOT_CONVERGED
+            text = estimates_text(estimate_dataset(forecasts, tuning, device), tuning.norm)
+            return _finish(text, converged=True)
+        extras = Extras(options.solve_truth, options.save_layers, options.save_fine)
+        summary = refine_dataset(forecasts, options.out, tuning, device, extras, options.overwrite)
+    return _finish(str(summary), summary.converged)
 
 
 def _pipeline(options: Namespace) -> int:
@@ -123,5 +132,16 @@ def _pipeline(options: Namespace) -> int:
     from finetune.pipeline.run import run
     from torch_cfd._support import cluster
 
-    folder = options.out or RUNS / (options.preset + "-paper" * (options.scale == "paper"))
-    return 0 if run(experiment, folder, cluster.start(options.device), options.overwrite) else NOT_CONVERGED
+    name = f"{options.preset}-paper" if options.scale == "paper" else options.preset
+    folder = options.out or RUNS / name
+    summaries, report = run(experiment, folder, cluster.start(options.device), options.overwrite)
+    text = "\n".join([*map(str, summaries), "", report, f"The report and figures are in {folder}."])
+    return _finish(text, all(summary.converged for summary in summaries))
+
+
+def _finish(text: str, converged: bool) -> int:
+    from torch_cfd._support import cluster
+
+    if cluster.is_leader():
+        print(text)
+    return 0 if converged else NOT_CONVERGED

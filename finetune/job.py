@@ -1,217 +1,194 @@
-"""Refine a dataset's trajectories into a file, and measure each result."""
+"""Refine a dataset's trajectories into a file."""
 
+import logging
 import math
-import time
-import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from tabulate import tabulate
 from torch import Tensor
 
 from finetune.forecasts import Forecasts
-from finetune.refinement import Refinement
+from finetune.measurement import final_error, measure, stored_truth
+from finetune.results import Refinement
 from finetune.settings import Tuning
+from finetune.status import following
+from finetune.summary import METRICS, NOTES, Estimate, Summary
 from fno.evaluation.forecasts import forecast_blueprint
 from torch_cfd._support import cluster
+from torch_cfd._support.files import StagedFolder, replacing, require_distinct, unfinished_paths
+from torch_cfd._support.jobs import Job
 from torch_cfd._support.memory import require_memory
-from torch_cfd.diagnostics import relative_error
-from torch_cfd.equations.base import Equation
-from torch_cfd.errors import InputError, ResolutionWarning
-from torch_cfd.stepping.solver import solve
-from torch_cfd.storage import Dataset, Piece, fill
-from torch_cfd.storage.writer import progress
+from torch_cfd._support.progress import progress
+from torch_cfd.errors import InputError
+from torch_cfd.storage import Blueprint, Piece, fill
+from torch_cfd.storage.blueprint import AXES
 
-COLUMNS = {
-    "residual_before": "residual\nbefore",
-    "residual_after": "residual\nafter",
-    "estimate_before": "estimate\nbefore",
-    "estimate_after": "estimate\nafter",
-    "error_before": "error\nbefore",
-    "error_after": "error\nafter",
-    "iterations": "\nupdates",
-    "seconds": "\nseconds",
-    "solver_error": "solver\nerror",
-    "solver_seconds": "solver\nseconds",
-}
-METRICS = (*COLUMNS, "persistence_error", "dt", "converged")
-TRUTH_REFINEMENT = 4
-"""A solved truth takes this many steps for each of the residual's."""
+logger = logging.getLogger(__name__)
+
+BYTES_PER_VALUE = 64
+"""A refinement holds about eight copies of a forecast, in float64."""
+NOTE_BYTES = 400
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What is made besides the refined frames.
+
+    Args:
+        solve_truth: A fine solve from the last known frame, to measure against.
+        save_layers: Each tuned layer, in the folder OUT-layers.
+        save_fine: Each trajectory on the grid of its refinement, in the folder OUT-fine.
+    """
+
+    solve_truth: bool = False
+    save_layers: bool = False
+    save_fine: bool = False
 
 
 def refine_dataset(
-    forecasts: Forecasts,
-    out: Path,
-    options: Tuning,
-    device: torch.device,
-    solve_truth: bool = False,
-    save_layers: bool = False,
-    overwrite: bool = False,
-) -> bool:
-    """Write `out`, or finish it, and print its table. Returns whether every trajectory converged."""
+    forecasts: Forecasts, out: Path, options: Tuning, device: torch.device, extras: Extras, overwrite: bool = False
+) -> Summary:
+    """Write the refined forecasts, or finish doing so.
+
+    Args:
+        forecasts: The predictions.
+        out: The dataset to write.
+        options: How to refine.
+        device: Where.
+        extras: What else to make.
+        overwrite: Do the work again, and replace another job's output.
+    """
     data = forecasts.data
     data.equation()  # refuses plain arrays before any file is made
-    job = options.model_dump() | {"command": "finetune", "prediction": forecasts.fingerprint, "data": data.fingerprint}
-    job |= {
-        "samples": len(forecasts.rows),
-        "out_steps": len(forecasts.offsets),
-        "solve_truth": solve_truth,
-        "save_layers": save_layers,
-    }
+    require_distinct(out, data.path, *forecasts.files)
     frames = len(forecasts.offsets)
-    require_memory(64 * frames * data.channels * math.prod(data.shape), f"a forecast of {frames} frames")
-    blueprint = forecast_blueprint(data, forecasts.rows, job, forecasts.in_steps - 1, forecasts.offsets, "float64")
-    blueprint.attributes["norm"] = options.norm
-    for name in ("prediction", *["truth"] * solve_truth):
-        blueprint.add(name, ("sample", "time", *blueprint.stacked_dims))
-    for name in METRICS:
-        blueprint.add(name, ("sample",))
-    blueprint.add("residuals", ("sample", "update"), update=options.budget + 1)
+    require_memory(BYTES_PER_VALUE * frames * data.channels * math.prod(data.shape), f"a forecast of {frames} frames")
+    job = Job.of(
+        options,
+        command="finetune",
+        data=data.fingerprint_of(forecasts.rows),
+        samples=len(forecasts.rows),
+        out_steps=frames,
+        solve_truth=extras.solve_truth,
+        save_layers=extras.save_layers,
+        save_fine=extras.save_fine or None,
+        **forecasts.identity,
+    )
+    blueprint = _blueprint(forecasts, job, options, extras)
+    layers = _side_folder(out, "layers", "*.safetensors", job, extras.save_layers, overwrite)
+    fine = _side_folder(out, "fine", "*.npz", job, extras.save_fine, overwrite)
 
     def compute(members: list[int]) -> Iterator[Piece]:
         (member,) = members
-        index, result = blueprint.samples[member], _refined(forecasts, member, options, device)
-        if not result.converged:
-            warnings.warn(f"sample {index} did not converge: {result.report.failure}", stacklevel=1)
-        if save_layers and result.model is not None:
-            result.model.output.save(layers_folder(out) / f"{index}.safetensors")
-        arrays, residuals = measure(forecasts, member, result, options, solve_truth), result.report.residuals
-        arrays |= {
-            "prediction": result.prediction,
-            "residuals": residuals + [math.nan] * (options.budget + 1 - len(residuals)),
-        }
-        stored = {
-            name: np.asarray(value.cpu() if isinstance(value, Tensor) else value)[None]
-            for name, value in arrays.items()
-        }
-        yield Piece(members, 0, stored | blueprint.split(result.trajectory[None]))
+        index = blueprint.samples[member]
+        result = _refined(forecasts, member, options, device)
+        if extras.save_layers and result.model is not None:
+            result.model.output.save(layers.staging / f"{index}.safetensors")  # type: ignore[union-attr, operator]
+        if extras.save_fine:
+            _save_fine(result, forecasts.start_time, fine.staging / f"{index}.npz")
+        values = measure(forecasts, member, result, options, extras.solve_truth) | _recorded(result, options)
+        arrays = {name: np.asarray(_on_cpu(value))[None] for name, value in values.items()}
+        yield Piece(members, 0, arrays | blueprint.split(result.trajectory[None]))
 
-    if (
-        save_layers
-        and layers_folder(out).exists()
-        and not (overwrite or out.exists() or Path(f"{out}.partial").exists())
-    ):
-        raise InputError(f"{layers_folder(out)} exists. Choose another --out, or pass --overwrite to write into it.")
-    wrote = fill(out, blueprint, compute, 1, "finetune", overwrite)
-    return cluster.on_leader(lambda: _print_summary(out, options, solve_truth, wrote))
+    def publish() -> None:
+        earlier = Summary.settings_of(out)
+        for folder, flag in ((layers, "save_layers"), (fine, "save_fine")):
+            if earlier.get(flag) and not job.settings[flag]:  # they belong to the output that is being replaced
+                folder.staging.mkdir(exist_ok=True)
+            folder.publish()
+
+    if fill(out, blueprint, compute, 1, "finetune", overwrite, when_whole=publish):
+        logger.info("Wrote %s.", out)
+    return cluster.on_leader(lambda: Summary.read(out))
 
 
-def estimate_dataset(forecasts: Forecasts, options: Tuning, device: torch.device) -> None:
-    """Print each prediction's residual and estimated error, without tuning."""
-    table = []
+def estimate_dataset(forecasts: Forecasts, options: Tuning, device: torch.device) -> list[Estimate]:
+    """Each prediction's residual and estimated error, without tuning."""
+    estimates = []
     with progress("estimate", len(forecasts.rows), unit="trajectory") as bar:
         for member, row in enumerate(forecasts.rows):
             result = _refined(forecasts, member, options.but(iterations=0), device)
-            error = _error(result.prediction, _stored_truth(forecasts, member, result))
-            table.append(
-                [
-                    int(forecasts.data.indices[row]),
-                    result.report.residuals[0],
-                    result.report.estimate_before[-1].item(),
-                    None if math.isnan(error) else error,
-                ]
-            )
+            report = result.report
+            error = final_error(result.prediction, stored_truth(forecasts, member))
+            sample = int(forecasts.data.indices[row])
+            estimate = report.estimate_before[-1].item()
+            estimates.append(Estimate(sample, report.residuals[0], estimate, error, str(report.findings)))
             bar.update()
-    headers = ["sample", f"{options.norm} residual", "estimated error", "error"]
-    cluster.say(
-        f"{tabulate(table, headers, floatfmt='.2e', missingval='-')}\nErrors are relative L2 at the final frame."
-    )
-
-
-def layers_folder(out: Path) -> Path:
-    return out.with_name(f"{out.stem}-layers")
-
-
-def measure(
-    forecasts: Forecasts, member: int, result: Refinement, options: Tuning, solve_truth: bool
-) -> dict[str, object]:
-    """The `METRICS` of a result, with its initial frame and any solved truth. The refinement saw none of this."""
-    flow, initial, t0 = problem(forecasts, member, result.trajectory.device)
-    report, arrays = result.report, {"initial": initial}
-    if solve_truth:
-        arrays["truth"] = timed_solve(flow, initial, result.times, t0, dt=report.dt / TRUTH_REFINEMENT)[0]
-    truth = arrays["truth"][-1] if solve_truth else _stored_truth(forecasts, member, result)
-    direct, seconds = timed_solve(flow, initial, result.times, t0, stepper=options.stepper, tolerance=options.tolerance)
-    return {
-        **arrays,
-        "residual_before": report.residuals[0],
-        "residual_after": report.residual_after,
-        "estimate_before": report.estimate_before[-1].item(),
-        "estimate_after": report.estimate_after[-1].item(),
-        "error_before": _error(result.prediction, truth),
-        "error_after": _error(result.trajectory, truth),
-        "iterations": len(report.residuals) - 1,
-        "seconds": result.seconds,
-        "solver_error": _error(direct, truth),
-        "solver_seconds": seconds,
-        "persistence_error": _error(initial[None], truth),
-        "dt": report.dt,
-        "converged": result.converged,
-    }
-
-
-def problem(forecasts: Forecasts, member: int, device: torch.device) -> tuple[Equation, Tensor, float]:
-    """A trajectory's equation, its last known frame in float64, and that frame's time."""
-    data, row, last = forecasts.data, forecasts.rows[member], forecasts.in_steps - 1
-    return data.equation(row), data.read(row, last, last + 1)[0].to(device, torch.float64), float(data.times[last])
-
-
-def timed_solve(
-    flow: Equation, initial: Tensor, times: np.ndarray, t0: float, **options: object
-) -> tuple[Tensor, float]:
-    with warnings.catch_warnings(action="ignore", category=ResolutionWarning):
-        start = time.perf_counter()
-        return solve(flow, initial, times, t0=t0, **options), time.perf_counter() - start  # type: ignore[arg-type]
-
-
-def read_metrics(path: Path) -> dict[str, np.ndarray]:
-    with Dataset(path) as refined:
-        return {name: refined.file[name][:] for name in ("sample", *METRICS)}
+    return estimates
 
 
 def _refined(forecasts: Forecasts, member: int, options: Tuning, device: torch.device) -> Refinement:
-    try:
-        return forecasts.refine(member, options, device)
-    except InputError as error:
-        raise InputError(f"sample {forecasts.data.indices[forecasts.rows[member]]}: {error}") from None
+    name = f"sample {forecasts.data.indices[forecasts.rows[member]]}"
+    with progress(name, 0, unit="step") as bar:
+        bar.leave = False
+
+        def show(text: str) -> None:
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+
+        try:
+            with following(show):
+                return forecasts.refine(member, options, device)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
 
 
-def _stored_truth(forecasts: Forecasts, member: int, result: Refinement) -> Tensor | None:
-    distances = np.abs(forecasts.data.times - result.times[-1])
-    frame = int(distances.argmin())
-    return (
-        forecasts.data.read(forecasts.rows[member], frame, frame + 1)[0]
-        if distances[frame] < 1e-4 * forecasts.offsets[-1]
-        else None
+def _blueprint(forecasts: Forecasts, job: Job, options: Tuning, extras: Extras) -> Blueprint:
+    blueprint = forecast_blueprint(
+        forecasts.data, forecasts.rows, job, forecasts.known[-1], forecasts.offsets, "float64"
     )
+    blueprint.attributes["norm"] = options.norm
+    frames = ("sample", "time", *blueprint.stacked_dims)
+    blueprint.add("prediction", frames)
+    if extras.solve_truth:
+        blueprint.add("truth", frames)
+    blueprint.add("estimate", ("sample", "time"))
+    blueprint.add("residuals", ("sample", "update"), update=options.budget + 1)
+    for name in (*METRICS, *(f"fitted_{name}" for name in options.fit)):
+        blueprint.add(name, ("sample",))
+    for name in NOTES:
+        blueprint.add(name, ("sample",), f"S{NOTE_BYTES}")
+    return blueprint
 
 
-def _error(frames: Tensor, truth: Tensor | None) -> float:
-    return math.nan if truth is None else relative_error(frames[-1], truth.to(frames), truth.ndim).item()
+def _recorded(result: Refinement, options: Tuning) -> dict[str, Any]:
+    report = result.report
+    residuals = np.full(options.budget + 1, math.nan)
+    residuals[: len(report.residuals)] = report.residuals
+    return {
+        "prediction": result.prediction,
+        "estimate": report.estimate_after,
+        "residuals": residuals,
+        "findings": str(report.findings).encode(),
+        "failure": (report.failure or "").encode(),
+        **{f"fitted_{name}": report.findings.fitted.get(name, math.nan) for name in options.fit},
+    }
 
 
-def _print_summary(out: Path, options: Tuning, solve_truth: bool, wrote: bool) -> bool:
-    metrics = read_metrics(out)
-    values = np.stack([metrics[name] for name in COLUMNS], 1)
-    table = [
-        [label, *(None if math.isnan(value) else value for value in row)]
-        for label, row in zip([*metrics["sample"], "mean", "worst"], [*values, values.mean(0), values.max(0)])
-    ]
-    formats = ["", *({"iterations": ".3g"}.get(name, ".2f" if "seconds" in name else ".1e") for name in COLUMNS)]
-    print(tabulate(table, ["\nsample", *COLUMNS.values()], floatfmt=formats, missingval="-"))
-    truth = (
-        f"a float64 solve with {TRUTH_REFINEMENT} times finer steps"
-        if solve_truth
-        else "the dataset's frame, which has an error of its own"
-    )
-    print(
-        f"Residuals are in the {options.norm} norm. Estimates and errors are relative L2 at the final frame; "
-        f"the truth is {truth}."
-    )
-    if wrote:
-        print(f"Wrote {out}.")
-    if failed := int((metrics["converged"] == 0).sum()):
-        print(f"{failed} of {len(values)} trajectories did not converge to the tolerance {options.tolerance:g}.")
-    return not failed
+def _side_folder(out: Path, name: str, pattern: str, job: Job, wanted: bool, overwrite: bool) -> StagedFolder:
+    """The folder OUT-name. One that was there before any output is someone else's."""
+    folder = out.with_name(f"{out.stem}-{name}")
+    ours = out.exists() or any(path.exists() for path in unfinished_paths(out))
+    if wanted and folder.exists() and not (overwrite or ours):
+        raise InputError(f"{folder} exists. Choose another --out, or pass --overwrite to write into it.")
+    return StagedFolder(folder, pattern, job.key)
+
+
+def _save_fine(result: Refinement, start_time: float, path: Path) -> None:
+    """The recovered state and the future frames, under the names and with the coordinates that an import reads."""
+    flow = result.flow
+    frames = torch.cat([result.fine_state[None], result.fine_trajectory]).cpu()
+    frames = frames.reshape(len(frames), -1, *flow.grid.shape)
+    arrays = {name: frames[:, channels].squeeze(1).numpy() for name, channels in flow.channels.items()}
+    arrays |= {axis: points.flatten().numpy() for axis, points in zip(AXES, flow.grid.coordinates())}
+    arrays["time"] = np.r_[start_time, result.times]
+    with replacing(path, locked=True) as temporary:
+        np.savez(temporary, **arrays)  # type: ignore[arg-type]
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value

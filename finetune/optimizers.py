@@ -13,15 +13,20 @@ from torch import Tensor
 from finetune.bridge import Bridge
 from finetune.residuals import defect_norm
 from finetune.settings import Tuning
+from finetune.status import status
 from torch_cfd.grid import rms
 
 FAR = 0.05
-"""A correction beyond this share of the flow is outside the linear regime."""
-SHORTEST_STEP = 1 / 64
+"""A change beyond this share of the flow is outside the linear regime."""
+HALVINGS = 2
+"""Of a Gauss–Newton step that does not lower the residual, before the windows shrink instead."""
 ADAM_RATE = 0.3
+LBFGS_MEMORY = 20
 
 
 class Iterate(NamedTuple):
+    """Frames (time, field, *modes), their defects, the norm of their residual, and their correction if it is known."""
+
     frames: Tensor
     defects: Tensor
     residual: float
@@ -30,104 +35,139 @@ class Iterate(NamedTuple):
 
 @dataclass
 class Search:
-    """One refinement's options, and the residual after each of its updates."""
+    """One refinement's options, and the residual after each of its updates.
+
+    Args:
+        options: The norm, the optimiser, the tolerance and the budget.
+        fixed_steps: Whether the bridge's steps are set from outside.
+    """
 
     options: Tuning
+    fixed_steps: bool = False
     residuals: list[float] = field(default_factory=list)
 
     @property
     def remaining(self) -> int:
+        """The updates left."""
         return self.options.budget - len(self.residuals)
 
+    @torch.no_grad()
     def evaluate(self, bridge: Bridge, frames: Tensor) -> Iterate:
-        with torch.no_grad():
-            defects = bridge.defects(frames)
+        """The iterate at `frames` (time, field, *modes)."""
+        defects = bridge.defects(frames)
         return Iterate(frames, defects, defect_norm(bridge.grid, defects, bridge.intervals, self.options.norm).item())
 
     def correction(self, bridge: Bridge, point: Iterate) -> Tensor:
+        """The Gauss–Newton step from `point`, which is its error to first order."""
         if point.correction is not None:
             return point.correction
-        return bridge.correction(
-            point.frames, point.defects, 0.1 * self.options.tolerance * sizes(point.frames).min().item()
-        )
+        negligible = 0.1 * self.options.tolerance * sizes(point.frames).min().item()
+        return bridge.correction(point.frames, point.defects, negligible)
 
     def choose_steps(self, bridge: Bridge, frames: Tensor) -> None:
-        bridge.choose_steps(frames, self.options.tolerance, self.options.dt)
+        """Fit the bridge's coarse level and its steps to `frames`."""
+        if not self.fixed_steps:
+            bridge.find_coarse_level(frames)
+            bridge.choose_steps(frames, self.options.tolerance, self.options.dt)
 
     def improve(self, bridge: Bridge, point: Iterate) -> Iterate:
         """Update until the tolerance is met, the budget is spent, or nothing helps."""
         if not self.remaining:
             return point
-        point = self._with_exact_mean(bridge, point)
-        return (
-            self._gauss_newton(bridge, point)
-            if self.options.optimizer == "gauss-newton"
-            else self._descend(bridge, point)
-        )
+        if self.options.optimizer == "gauss-newton":
+            return self._gauss_newton(bridge, point)
+        return self._descend(bridge, self._with_exact_mean(bridge, point))
+
+    def frame_by_frame(self, bridge: Bridge, chosen_for_flow: bool) -> Iterate:
+        """Refine in windows of one frame, each from the one before.
+
+        The residual of such a window is linear in its bias, so one Gauss–Newton step makes it vanish, however far
+        the prediction was and however chaotic the flow.
+
+        Args:
+            bridge: The solver.
+            chosen_for_flow: Whether its steps were chosen near the real flow, and not for a poor prediction.
+        """
+        status("refining frame by frame")
+        frames = bridge.march()
+        if not chosen_for_flow:
+            used = bridge.dt
+            self.choose_steps(bridge, frames)
+            if bridge.dt < used:
+                frames = bridge.march()
+            else:
+                bridge.dt = used
+        nothing = torch.zeros_like(frames)
+        return Iterate(frames, nothing, 0.0, nothing)
+
+    def _gauss_newton(self, bridge: Bridge, point: Iterate) -> Iterate:
+        """Treat the whole horizon as one window for as long as its linearisation holds."""
+        near = is_near(point)
+        while self.remaining:
+            trial = None
+            if near:
+                correction = self.correction(bridge, point)
+                size = largest_share(correction, point.frames)
+                if size <= self.options.tolerance / 2:
+                    return point._replace(correction=correction)
+                near = size <= FAR
+                trial = self._line_search(bridge, point, correction) if near else None
+            point = self.frame_by_frame(bridge, near) if trial is None else trial
+            near = True
+            self._record(point.residual)
+        return point
+
+    def _line_search(self, bridge: Bridge, point: Iterate, correction: Tensor) -> Iterate | None:
+        for halvings in range(HALVINGS + 1):
+            trial = self.evaluate(bridge, point.frames.add(correction, alpha=0.5**halvings))
+            if trial.residual < point.residual:
+                return trial
+        return None
 
     def _with_exact_mean(self, bridge: Bridge, point: Iterate) -> Iterate:
         """H⁻¹ cannot see the mean, so it comes from its own linear equation."""
-        mean = (slice(None),) * 2 + (slice(1),) * bridge.grid.ndim
-        change = bridge.linear_response(-point.defects[mean])
-        if (rms(change) <= 0.01 * self.options.tolerance * sizes(point.frames)).all():
+        mean = (..., *[slice(1)] * bridge.grid.ndim)
+        increments = torch.zeros_like(point.defects)
+        increments[mean] = -point.defects[mean]
+        change = bridge.linear_response(increments)
+        if largest_share(change, point.frames) <= 0.01 * self.options.tolerance:
             return point
-        frames = point.frames.clone()
-        frames[mean] += change
-        return self.evaluate(bridge, frames)
-
-    def _gauss_newton(self, bridge: Bridge, point: Iterate) -> Iterate:
-        while self.remaining:
-            correction = self.correction(bridge, point)
-            size, length = (rms(correction) / sizes(point.frames)).max().item(), 1.0
-            if not size > self.options.tolerance / 2:
-                return point._replace(correction=correction)
-            while (
-                not (trial := self.evaluate(bridge, point.frames.add(correction, alpha=length))).residual
-                < point.residual
-            ):
-                if (length := length / 2) < SHORTEST_STEP:
-                    return point._replace(correction=correction)
-            point, steps = trial, (bridge.dt, bridge.tangent_dt)
-            if size * length > FAR:  # the flow that the steps were chosen for has changed
-                self.choose_steps(bridge, point.frames)
-                point = point if bridge.dt == steps[0] else self.evaluate(bridge, point.frames)
-            self.residuals.append(point.residual)
-        return point
+        return self.evaluate(bridge, point.frames + change)
 
     def _descend(self, bridge: Bridge, start: Iterate) -> Iterate:
         """Adam or L-BFGS on the squared norm, with the linear propagator as the preconditioner."""
-        adam, best, enough = (
-            self.options.optimizer == "adam",
-            start,
-            0.05 * self.options.tolerance * sizes(start.frames).min(),
-        )
+        is_adam = self.options.optimizer == "adam"
+        enough = 0.05 * self.options.tolerance * sizes(start.frames).min()
         # Adam moves every unknown alike, so each mode's is measured in that mode's own defect.
-        unit = start.defects.abs().square().mean((0, 1)).sqrt() if adam else rms(start.defects).norm()
+        unit = start.defects.abs().square().mean((0, 1)).sqrt() if is_adam else rms(start.defects).norm()
         unknowns = torch.zeros_like(torch.view_as_real(start.frames), requires_grad=True)
-        constrained, total = bridge.integrator.equation.constrained, self.remaining
+        best = start
 
         def closure() -> Tensor:
             nonlocal best
             if not self.remaining or rms(best.defects).sum() <= enough:
                 raise StopIteration
-            unknowns.grad = None
-            frames = start.frames + bridge.linear_response(constrained(unit * torch.view_as_complex(unknowns)))
+            increments = bridge.integrator.equation.constrained(unit * torch.view_as_complex(unknowns))
+            frames = start.frames + bridge.linear_response(increments)
             defects = bridge.defects(frames)
             norm = defect_norm(bridge.grid, defects, bridge.intervals, self.options.norm)
             if not norm.isfinite():
                 raise StopIteration
-            (loss := (norm / start.residual).square()).backward(inputs=[unknowns])
+            loss = (norm / start.residual).square()
+            unknowns.grad = None
+            loss.backward(inputs=[unknowns])
             if norm < best.residual:
                 best = Iterate(frames.detach(), defects.detach(), norm.item())
-            self.residuals.append(best.residual)
+            self._record(best.residual)
             return loss.detach()
 
+        total = self.remaining
         try:
-            if adam:
-                optimizer = torch.optim.Adam([unknowns], eps=1e-30)
+            if is_adam:
+                adam = torch.optim.Adam([unknowns], eps=1e-30)
                 for step in range(total):
-                    optimizer.param_groups[0]["lr"] = ADAM_RATE * (1 - step / total)
-                    optimizer.step(closure)
+                    adam.param_groups[0]["lr"] = ADAM_RATE * (1 - step / total)
+                    adam.step(closure)
             else:
                 torch.optim.LBFGS(
                     [unknowns],
@@ -135,15 +175,29 @@ class Search:
                     max_eval=total,
                     tolerance_grad=0,
                     tolerance_change=0,
-                    history_size=20,
+                    history_size=LBFGS_MEMORY,
                     line_search_fn="strong_wolfe",
                 ).step(closure)
         except StopIteration:
             pass
         return best
 
+    def _record(self, residual: float) -> None:
+        self.residuals.append(residual)
+        status(f"update {len(self.residuals)}, residual {residual:.1e}")
+
+
+def is_near(point: Iterate) -> bool:
+    """Whether every defect is small enough for a linearisation."""
+    return largest_share(point.defects, point.frames) <= FAR
+
+
+def largest_share(changes: Tensor, frames: Tensor) -> float:
+    """The largest RMS of any of `changes` (time, field, *modes), relative to its frame. It is NaN if any is."""
+    return (rms(changes) / sizes(frames)).max().item()
+
 
 def sizes(frames: Tensor) -> Tensor:
-    """What errors are relative to: each frame's RMS, kept off zero."""
+    """What errors are relative to: the RMS (time,) of spectra (time, field, *modes), kept off zero."""
     size = rms(frames)
-    return size.clamp(min=max(1e-12 * size.max().item(), 1e-150))
+    return size.clamp(min=max(1e-12 * size.max().item(), torch.finfo(size.dtype).tiny ** 0.5))

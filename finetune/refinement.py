@@ -1,217 +1,212 @@
-"""Refine one trajectory, from a model's last layer or from any prediction, and estimate its error."""
+"""Refine trajectories, from a model's last layer or from any prediction, and estimate their errors."""
 
-import copy
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from finetune.bridge import Bridge
-from finetune.optimizers import FAR, Iterate, Search, sizes
+from finetune.estimate import LARGEST_ERROR, distance
+from finetune.layer import TunedModel, frozen
+from finetune.optimizers import Search
+from finetune.problem import Problem, pose, reconsidered
 from finetune.residuals import checked_trajectories, defect_norm
+from finetune.results import Refinement, Report, trusted_until
 from finetune.settings import Tuning
-from fno.models import STFNO, Forecaster
-from torch_cfd.consistency import FrameCheck
+from finetune.status import status
+from finetune.tuning import Tuned, tune
+from fno.models import Forecaster, as_forecaster
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import rms
 from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.schedule import Times
 
-CHECKED_FRAMES = 2
 
+class _Solved(NamedTuple):
+    """A problem, the prediction's spectra with every mode of its grid, and how tuning went."""
 
-class Report(NamedTuple):
-    """Estimates are relative L² errors against the grid's exact-in-time solution, one for each frame."""
-
-    residuals: list[float]  # at the start, and after each update
-    residual_after: float
-    estimate_before: Tensor
-    estimate_after: Tensor
-    failure: str | None  # why the tolerance was not met
+    problem: Problem
+    predicted: Tensor
+    tuned: Tuned
+    residuals: list[float]
     dt: float
 
-
-@dataclass
-class Refinement:
-    """One trajectory's result. `prediction` and `trajectory` are (time, nx, ny) in float64, at `times`.
-
-    `model` is the tuned model, whose forward pass gives `trajectory`. It owns its last layer, `model.output`.
-    """
-
-    times: np.ndarray
-    prediction: Tensor
-    trajectory: Tensor
-    report: Report
-    seconds: float
-    model: STFNO | None = None
-
     @property
-    def converged(self) -> bool:
-        return self.report.failure is None
+    def refined(self) -> Tensor:
+        if len(self.residuals) == 1 and self.tuned.failure is not None:
+            return self.predicted
+        return self.problem.flow.grid.complete.retain(self.tuned.point.frames).to(self.predicted)
 
 
 def refine(
-    model: Forecaster, history: Tensor, flow: Equation, out_steps: int | None = None, *, t0: float = 0.0, **options: Any
+    model: nn.Module, history: Tensor, flow: Equation, out_steps: int | None = None, *, t0: float = 0.0, **options: Any
 ) -> list[Refinement]:
-    """Fine-tune a copy of the model's last layer for each trajectory of `history` (batch, t_in, nx, ny).
+    """Fine-tune a copy of a model's last linear spectral layer, for each trajectory of a batch.
 
-    `t0` is the time of the last input frame, and `options` are the fields of `Tuning`. `model` stays unchanged.
+    Args:
+        model: An ST-FNO, or any module that `fno.train`, `fno.load` or `fno.wrap` has described, which is given
+            such a layer. It stays unchanged.
+        history: The known frames (batch, time, [field,] *shape). They may be coarse or noisy, and NaN marks a gap.
+        flow: The equation, on the frames' grid. Its parameters may differ from sample to sample.
+        out_steps: Frames over the model's horizon. By default, as trained.
+        t0: The time of the last known frame.
+        **options: The fields of `Tuning`.
+
+    Returns:
+        One result for each trajectory.
     """
-    if not isinstance(model, STFNO):
-        raise InputError(
-            f"only an ST-FNO has a last layer to tune; give this {type(model).__name__}'s prediction instead"
-        )
-    tuning, steps = Tuning(**options), model.checked_steps(out_steps)
-    frozen = model if model.lift.weight.dtype == torch.float64 else copy.deepcopy(model).double().requires_grad_(False)
-    past = t0 + model.config.spacing * np.arange(1 - model.with_channels(history).shape[1], 1)
-    times, results = np.concatenate([past, t0 + model.offsets(steps)]), []
-    for known in history.detach().double():
-        start, frames = time.perf_counter(), model.with_channels(known[None])
-        grid = frozen.grid_of(frames)
-        with torch.no_grad():
-            encoded = frozen.encode(frames, grid)
-            predicted = frozen.decode(encoded, grid, steps)[0]
-        refined, report = _refine(flow, known, predicted, times, tuning)
-        with torch.no_grad():
-            tuned = frozen.with_output(frozen.output.widened((refined - predicted).div_(encoded.scale[0]), grid))
-            prediction, trajectory = (
-                grid.to_physical(spectra).squeeze(1) for spectra in (predicted, tuned.decode(encoded, grid, steps)[0])
-            )
-            results.append(
-                Refinement(times[len(past) :], prediction, trajectory, report, time.perf_counter() - start, tuned)
-            )
-    return results
+    tuning = Tuning(**options)
+    network = frozen(as_forecaster(model))
+    steps = network.checked_steps(out_steps)
+    flow.grid.require_field(history, "the history")
+    frames = network.with_channels(history.detach().double())
+    if frames.shape[2] != flow.fields:
+        raise InputError(f"the model has {frames.shape[2]} field(s), and the equation {flow.fields}")
+    past = t0 + network.config.spacing * np.arange(1 - frames.shape[1], 1)
+    times = np.concatenate([past, t0 + network.offsets(steps)])
+    return [
+        _refine_model(network, known.squeeze(1), flow.select(sample, frames.shape[:1]), times, tuning)
+        for sample, known in enumerate(frames)
+    ]
 
 
 def refine_frames(flow: Equation, frames: Tensor, times: Times, known: int = 1, **options: Any) -> list[Refinement]:
-    """Refine any model's prediction. `frames` is (..., time, nx, ny), and its first `known` frames are true."""
-    tuning, results = Tuning(**options), []
-    times, trajectories, _ = checked_trajectories(flow, frames, times, known)
-    for trajectory in trajectories.detach().double():
-        start, prediction = time.perf_counter(), trajectory[known:]
-        predicted = flow.grid.complete.to_spectral(prediction.reshape(len(prediction), -1, *flow.grid.shape))
-        refined, report = _refine(flow, trajectory[:known], predicted, times, tuning)
-        nyquist = prediction - flow.to_field(predicted)
-        unseen = nyquist.flatten(1).square().mean(1).sqrt().cpu() * math.sqrt(flow.fields) / sizes(refined).cpu()
-        report = report._replace(estimate_before=report.estimate_before.hypot(unseen))
-        if not tuning.budget:
-            report = report._replace(estimate_after=report.estimate_before)
-        result = flow.to_field(refined) if tuning.budget else prediction
-        results.append(Refinement(times[known:], prediction, result, report, time.perf_counter() - start))
-    return results
+    """Refine any model's prediction.
+
+    Args:
+        flow: The equation, on the frames' grid. Its parameters may differ from sample to sample.
+        frames: (..., time, [field,] *shape): the known frames, and then the predicted ones. The known ones may be
+            coarse or noisy, and NaN marks a gap in them.
+        times: (time,).
+        known: How many of the frames are known.
+        **options: The fields of `Tuning`.
+
+    Returns:
+        One result for each trajectory, in the order of the flattened batch.
+    """
+    tuning = Tuning(**options)
+    times, trajectories, batch_shape = checked_trajectories(flow, frames, times, known, gaps=True)
+    return [
+        _refine_prediction(trajectory[:known], trajectory[known:], flow.select(sample, batch_shape), times, tuning)
+        for sample, trajectory in enumerate(trajectories.detach().double())
+    ]
 
 
 def estimate_error(flow: Equation, frames: Tensor, times: Times, known: int = 1, **options: Any) -> Tensor:
-    """The relative L² error of each frame after the `known` ones, without ground truth: (..., time − known)."""
+    """The relative L² distance of each predicted frame from the real flow, without ground truth.
+
+    Args:
+        flow: The equation, on the frames' grid.
+        frames: (..., time, [field,] *shape), as for `refine_frames`.
+        times: (time,).
+        known: How many of the frames are known.
+        **options: The fields of `Tuning`.
+
+    Returns:
+        (..., time − known).
+    """
     results = refine_frames(flow, frames, times, known, **options | {"iterations": 0})
     estimates = torch.stack([result.report.estimate_before for result in results])
     return estimates.view(*frames.shape[: -len(flow.field_shape) - 1], -1).to(frames)
 
 
-def _refine(
-    flow: Equation, known: Tensor, predicted: Tensor, times: np.ndarray, options: Tuning
-) -> tuple[Tensor, Report]:
-    """`predicted` and the result are spectra with every mode below Nyquist, which may be more than the solver keeps."""
-    initial, complete = flow.to_state(known[-1], "the last known frame"), flow.grid.complete
-    if not (known.sum().isfinite() and rms(predicted).sum().isfinite()):
-        raise InputError("the known frames or the prediction hold NaN or infinite values")
-    if options.check and len(known) > 1:
-        _require_consistent(flow, known[-CHECKED_FRAMES:], times[: len(known)][-CHECKED_FRAMES:])
+def _refine_model(network: Forecaster, known: Tensor, flow: Equation, times: np.ndarray, options: Tuning) -> Refinement:
+    start = time.perf_counter()
+    steps = len(times) - len(known)
+    slope: Tensor | float = 1.0
+
+    def untuned(problem: Problem) -> TunedModel:
+        return TunedModel.untuned(network, problem.flow.grid.complete, problem.sampling.points)
+
+    @torch.no_grad()
+    def predict(problem: Problem) -> Tensor:
+        nonlocal slope
+        spectra, slope = untuned(problem).spectra(known[None], steps)
+        return spectra[0]
+
+    solved = _solve(pose(flow, known, times, options), predict, options)
+    model = untuned(solved.problem).changed_by((solved.refined - solved.predicted)[None], slope)
     with torch.no_grad():
-        bridge = Bridge(Integrator(flow, initial, options.stepper), initial, times[len(known) - 1 :])
-    search, admissible = Search(options), flow.constrained(flow.grid.retain(predicted))
-    bridge.find_coarse_level(admissible)
-    search.choose_steps(bridge, admissible)
-    first = search.evaluate(bridge, admissible)
+        refined = model.spectra(known[None], steps)[0][0]
+    result = _result(solved, solved.problem.sampling.observe(solved.predicted), refined, start)
+    result.model = model.simplest(has_gaps=bool(known.isnan().any()))
+    return result
+
+
+def _refine_prediction(
+    known: Tensor, prediction: Tensor, flow: Equation, times: np.ndarray, options: Tuning
+) -> Refinement:
+    start = time.perf_counter()
+    prediction = prediction.reshape(len(prediction), -1, *flow.grid.shape)
+    spectra = flow.grid.complete.to_spectral(prediction)
+    problem = pose(flow, known, times, options)
+    solved = _solve(problem, lambda problem: problem.flow.grid.complete.retain(spectra), options)
+    return _result(solved, prediction, solved.refined, start)
+
+
+def _solve(problem: Problem, predict: Callable[[Problem], Tensor], options: Tuning) -> _Solved:
+    """Tune, and start again on a finer grid if the flow turns out to need one."""
+    solved = _tune(problem, predict(problem), options)
+    revised = reconsidered(problem, solved.tuned.solution, options)
+    if revised.flow.grid == problem.flow.grid:
+        return solved._replace(problem=revised)
+    return _tune(revised, predict(revised), options)
+
+
+def _tune(problem: Problem, predicted: Tensor, options: Tuning) -> _Solved:
+    if not rms(predicted).sum().isfinite():
+        raise InputError("the prediction holds NaN or infinite values")
+    status("measuring the residual")
+    flow = problem.flow
+    with torch.no_grad():
+        bridge = Bridge(Integrator(flow, problem.state, options.stepper), problem.state, problem.times)
+    # The floor's step was chosen for the default scheme. Any other needs its own.
+    fixed_dt = problem.dt if options.stepper == "etdrk4" else None
+    if fixed_dt is not None:
+        bridge.dt = min(fixed_dt, options.dt or math.inf)
+        bridge.tangent_dt = fixed_dt
+    search = Search(options.but(tolerance=problem.tolerance), fixed_steps=fixed_dt is not None)
+    admissible = flow.constrained(flow.grid.retain(predicted))
+    frames = admissible.to(problem.state)
+    search.choose_steps(bridge, frames)
+    first = search.evaluate(bridge, frames)
+
     before = first.residual
     if admissible is not predicted:
-        before = math.hypot(
-            before, defect_norm(complete, predicted - complete.retain(admissible), bridge.intervals, options.norm)
-        )
-    last, truth, failure = _converge(bridge, first, search)
-    refined = complete.retain(last.frames) if options.budget else predicted
-    estimate_before, estimate_after = (
-        (rms(complete.retain(truth) - frames) / sizes(truth)).cpu() for frames in (predicted, refined)
+        complete = flow.grid.complete
+        outside = defect_norm(complete, predicted - complete.retain(admissible), bridge.intervals, options.norm)
+        before = math.hypot(before, outside)
+    tuned = tune(bridge, first, search, problem.state_error)
+    return _Solved(problem, predicted, tuned, [before, *search.residuals], bridge.dt)
+
+
+def _result(solved: _Solved, prediction: Tensor, refined: Tensor, start: float) -> Refinement:
+    """`prediction` is (time, field, *shape), and `refined` the result's spectra."""
+    problem, _, tuned, residuals, dt = solved
+    untouched = solved.refined is solved.predicted
+    trajectory = prediction if untouched else problem.sampling.observe(refined)
+    solution = problem.sampling.observe(tuned.solution.to(refined))
+    floor = problem.floor.hypot(tuned.inherited).clamp(max=LARGEST_ERROR)
+    before = distance(prediction, solution).hypot(floor)
+    after = distance(trajectory, solution).hypot(floor)
+    report = Report(
+        residuals,
+        residuals[0] if untouched else tuned.point.residual,
+        before,
+        after,
+        tuned.failure,
+        dt,
+        floor,
+        trusted_until(problem.times, after),
+        problem.findings,
     )
-    if failure is None and not estimate_after.max() <= options.tolerance:
-        failure = "no iterations were allowed"
-    after = last.residual if options.budget else before
-    return refined, Report([before, *search.residuals], after, estimate_before, estimate_after, failure, bridge.dt)
-
-
-def _converge(bridge: Bridge, point: Iterate, search: Search) -> tuple[Iterate, Tensor, str | None]:
-    """The final iterate, the best guess of the true frames, and the reason for any failure."""
-    tolerance = search.options.tolerance
-    if bridge.coarse is not None and search.remaining:
-        point = _from_coarse_level(bridge, bridge.coarse, point, search)
-    while True:
-        point = search.improve(bridge, point)
-        correction, size = search.correction(bridge, point), sizes(point.frames)
-        if not (rms(correction) / size).max() <= FAR:
-            return (
-                point,
-                _distant_truth(bridge, point._replace(correction=correction), search.options),
-                _stalled(search),
-            )
-        floor = bridge.time_error(point.frames)
-        algebraic, temporal = ((rms(part) / size).max().item() for part in (correction, floor))
-        correction = floor.add_(correction)
-        if (rms(correction) / size).max() <= tolerance:
-            return point, correction.add_(point.frames), None
-        if algebraic > tolerance / 2 or not search.remaining:
-            return point, correction.add_(point.frames), _stalled(search)
-        if not bridge.shorten_step(4 * temporal / tolerance):
-            return (
-                point,
-                correction.add_(point.frames),
-                f"{search.options.stepper} cannot bridge the frames that accurately",
-            )
-        point = search.evaluate(bridge, point.frames)
-
-
-def _from_coarse_level(bridge: Bridge, coarse: Bridge, point: Iterate, search: Search) -> Iterate:
-    """Spend the first updates where they are cheap, and keep them if they lower the true residual."""
-    result = search.improve(coarse, search.evaluate(coarse, coarse.grid.retain(point.frames)))
-    frames = bridge.grid.retain(result.frames)
-    if (rms(result.frames - coarse.grid.retain(point.frames)) / sizes(result.frames)).max() > FAR:
-        search.choose_steps(bridge, frames)
-    candidate = search.evaluate(bridge, frames)
-    if search.residuals and candidate.residual < point.residual:
-        search.residuals[-1] = candidate.residual
-        return candidate
-    search.residuals.clear()
-    return point
-
-
-def _distant_truth(bridge: Bridge, point: Iterate, options: Tuning) -> Tensor:
-    """One linearisation misjudges a large error, so take trial steps until it is valid. They are not kept."""
-    scout = Search(options.but(optimizer="gauss-newton", tolerance=2 * FAR, iterations=10, dt=None))
-    steps = bridge.dt, bridge.tangent_dt
-    point = scout.improve(bridge, point)
-    truth = point.frames + scout.correction(bridge, point)
-    bridge.dt, bridge.tangent_dt = steps
-    return truth
-
-
-def _stalled(search: Search) -> str:
-    return (
-        "no update lowers the residual further"
-        if search.remaining
-        else f"all {search.options.budget} iterations are spent"
-    )
-
-
-def _require_consistent(flow: Equation, frames: Tensor, times: np.ndarray) -> None:
-    mismatch, cause = FrameCheck(flow, frames, times).verdict()
-    if cause is not None:
-        raise InputError(
-            "the input frames do not satisfy the stated equation: the solver misses the next frame by "
-            f"{mismatch:.2%} of the "
-            f"change. Likely cause: {cause}. Tuning would solve the wrong problem; --no-check (check=False) "
-            "does so anyway."
-        )
+    flow = problem.flow
+    fine = trajectory if flow.grid.shape == problem.sampling.grid.shape else flow.grid.to_physical(refined)
+    state = flow.to_field(problem.state.to(refined))
+    fields = (frames.squeeze(1) for frames in (prediction, trajectory, fine))
+    return Refinement(problem.times[1:], *fields, state, flow, report, time.perf_counter() - start)

@@ -13,17 +13,26 @@ from torch_cfd.stepping.schedule import Times, checked_times
 
 NORMS = ("h-1", "l2")
 BRIDGE_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}
+"""The error of the solver's steps that is negligible at each precision."""
 
 
 def residual(flow: Equation, frames: Tensor, times: Times, dt: float | None = None, stepper: str = "etdrk4") -> Tensor:
-    """R for `frames` (..., time, nx, ny), of which the first is known: (..., time − 1, nx, ny).
+    """The residual of every frame but the first, with the solver Φ as the bridge between them. It is differentiable.
 
-    Φ is the solver, in steps of at most `dt`. By default each trajectory gets steps whose error is
-    negligible at its precision. The result is differentiable.
+    Args:
+        flow: The equation.
+        frames: (..., time, [field,] *shape), of which the first is known.
+        times: (time,).
+        dt: Bounds Φ's step. By default each trajectory gets steps whose error is negligible at its precision.
+        stepper: A name from `torch_cfd.STEPPERS`.
+
+    Returns:
+        (..., time − 1, [field,] *shape).
     """
     times, trajectories, batch_shape = checked_trajectories(flow, frames, times)
     states = flow.to_state(trajectories)
-    integrator, ends = Integrator(flow, states[:, 0].reshape(*batch_shape, *states.shape[2:]), stepper), []
+    integrator = Integrator(flow, states[:, 0].reshape(*batch_shape, *states.shape[2:]), stepper)
+    ends = []
     for sample, state in enumerate(states):
         bridge = Bridge(integrator, state[0], times, sample)
         if dt is None:
@@ -41,41 +50,63 @@ def residual(flow: Equation, frames: Tensor, times: Times, dt: float | None = No
 def residual_norm(
     flow: Equation, frames: Tensor, times: Times, norm: str = "h-1", dt: float | None = None, stepper: str = "etdrk4"
 ) -> Tensor:
-    """The RMS over frames of |R_i|, for `frames` (..., time, nx, ny) with one time each, the first known: (...).
+    """The RMS over frames of |R_i|, with |R|² = Σ_k w(k) |R̂(k)|². It is differentiable.
 
-    |R|² = Σ_k w(k) |R̂(k)|², with w = 1 for "l2", and for "h-1" w = |k|⁻² and no mean.
+    Args:
+        flow: The equation.
+        frames: (..., time, [field,] *shape), of which the first is known.
+        times: (time,).
+        norm: "l2" for w = 1, or "h-1" for w = |k|⁻² and no mean.
+        dt: As for `residual`.
+        stepper: As for `residual`.
+
+    Returns:
+        (...).
     """
     if norm not in NORMS:
         raise InputError(f"norm must be 'h-1' or 'l2'; got {norm!r}")
     power, wavenumbers = flow.grid.power(residual(flow, frames, times, dt, stepper))
     if norm == "h-1":
-        power = power * torch.as_tensor(sum(k**2 for k in wavenumbers)).reciprocal().nan_to_num(posinf=0.0).to(power)
+        squared = torch.as_tensor(sum(k**2 for k in wavenumbers))
+        power = power * squared.reciprocal().nan_to_num(posinf=0.0).to(power)
     square = power.flatten(-len(flow.field_shape)).sum(-1).mean(-1)
-    return torch.where(square > 0, square, 1.0).sqrt() * (square > 0)  # the root has no gradient at 0
+    positive = square > 0
+    root = torch.where(positive, square, 1.0).sqrt()  # the root has no gradient at 0
+    return torch.where(positive, root, 0.0)
 
 
 def defect_norm(grid: Grid, defects: Tensor, intervals: list[float], norm: str) -> Tensor:
     """`residual_norm` from the spectra (time, field, *modes) of ω_i − Φ(ω_{i−1})."""
     weight = grid.multiplicity() * (grid.inverse_wavenumber_squared() if norm == "h-1" else 1.0)
-    weighted = torch.view_as_real(defects).flatten(-grid.ndim - 1).square() @ weight.expand(
-        grid.spectral_shape
-    ).repeat_interleave(2).to(defects.real)
-    return (weighted.sum(1) / weighted.new_tensor(intervals).square()).mean().sqrt()
+    # As one product of real numbers, which makes no complex temporaries.
+    weights = weight.expand(grid.spectral_shape).repeat_interleave(2).to(defects.real)
+    squares = (torch.view_as_real(defects).flatten(-grid.ndim - 1).square() @ weights).sum(1)
+    return (squares / squares.new_tensor(intervals).square()).mean().sqrt()
 
 
 def checked_trajectories(
-    flow: Equation, frames: Tensor, times: Times, known: int = 1
+    flow: Equation, frames: Tensor, times: Times, known: int = 1, gaps: bool = False
 ) -> tuple[np.ndarray, Tensor, torch.Size]:
-    """The times, the frames as (trajectory, time, ...), and their batch shape."""
-    times, trailing = checked_times(times), len(flow.field_shape) + 1
+    """Check a batch of trajectories.
+
+    Args:
+        flow: The equation.
+        frames: (..., time, [field,] *shape).
+        times: (time,).
+        known: How many of the frames are known.
+        gaps: Whether those may hold NaN.
+
+    Returns:
+        The times, the frames as (trajectory, time, [field,] *shape), and their batch shape.
+    """
+    times = checked_times(times)
+    expected = (len(times), *flow.field_shape)
     flow.grid.require_field(frames, "frames")
-    if frames.shape[-trailing:] != (len(times), *flow.field_shape) or not frames.numel():
-        raise InputError(
-            f"frames has shape {tuple(frames.shape)}, which must end in {(len(times), *flow.field_shape)} for "
-            f"{len(times)} times"
-        )
+    if frames.shape[-len(expected) :] != expected or not frames.numel():
+        raise InputError(f"frames has shape {tuple(frames.shape)}, which must end in {expected} for {len(times)} times")
     if not 1 <= known < len(times):
         raise InputError(f"there must be at least one known frame and one more; got {known} known of {len(times)}")
-    if not frames.sum().isfinite():
-        raise InputError("frames holds NaN or infinite values")
-    return times, frames.reshape(-1, *frames.shape[-trailing:]), frames.shape[:-trailing]
+    trajectories = frames.reshape(-1, *expected)
+    if not trajectories[:, known if gaps else 0 :].sum().isfinite():
+        raise InputError("frames holds NaN or infinite values" + (" after the known ones" if gaps else ""))
+    return times, trajectories, frames.shape[: -len(expected)]

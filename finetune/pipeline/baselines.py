@@ -4,42 +4,56 @@ import itertools
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from finetune.forecasts import ModelForecasts
-from finetune.job import problem, timed_solve
+from finetune.measurement import LastFrame, final_error
 from finetune.pipeline.experiments import Experiment
-from finetune.refinement import Refinement, refine_frames
-from fno.data.windows import first_windows
-from fno.io import model_files
+from finetune.refinement import refine_frames
+from finetune.results import Refinement
+from fno import load
 from torch_cfd._support.files import replacing
-from torch_cfd.diagnostics import relative_error
-from torch_cfd.errors import BlowUpError
+from torch_cfd._support.jobs import Job
+from torch_cfd._support.progress import progress
 from torch_cfd.storage import Dataset
-from torch_cfd.storage.writer import progress
+
+STEP_RISE = 1.2
+"""The search for the cheapest accurate solve raises the number of steps by this factor."""
 
 Row = dict[str, float]
+Method = Callable[[int], Row]
+"""From a test trajectory's position to its figures."""
 
 
+@dataclass
 class Baselines:
-    def __init__(
-        self, experiment: Experiment, folder: Path, forecasts: ModelForecasts, refined: Dataset, device: torch.device
-    ) -> None:
-        self.experiment, self.folder, self.forecasts, self.refined, self.device = (
-            experiment,
-            folder,
-            forecasts,
-            refined,
-            device,
-        )
+    """The other ways to the same forecasts.
+
+    Args:
+        experiment: What was run.
+        folder: Where its files are.
+        forecasts: The main network's.
+        refined: Their refinement, with a solved truth.
+        device: Where the baselines run.
+    """
+
+    experiment: Experiment
+    folder: Path
+    forecasts: ModelForecasts
+    refined: Dataset
+    device: torch.device
 
     def all(self) -> dict[str, dict[str, list[float]]]:
-        everyone, few = self.refined.samples, min(self.refined.samples, self.experiment.compared_samples)
-        methods: dict[str, tuple[Callable[[int], Row], int]] = {
+        """Each method's figures by name, with a value for each trajectory that it ran on."""
+        everyone = self.refined.samples
+        few = min(everyone, self.experiment.compared_samples)
+        methods: dict[str, tuple[Method, int]] = {
             "FNO3d, same epochs": (self._fno3d, everyone),
             "refinement without the network": (self._without_network, everyone),
             "solver alone, equal accuracy": (self._equal_accuracy, everyone),
@@ -49,64 +63,57 @@ class Baselines:
         for optimizer, norm in itertools.product(("gauss-newton", "lbfgs", "adam"), ("h-1", "l2")):
             methods[f"compared: {optimizer}, {norm}"] = (partial(self._tuned, optimizer, norm), few)
         if self.experiment.preset == "taylor-green":
-            methods["refined, against the exact solution"] = (
-                lambda member: self._exact(member, self.refined.read(member, -1)),
-                everyone,
-            )
+            methods["refined, against the exact solution"] = (self._refined_against_exact, everyone)
             methods["RK2/CN at dt = 1e-4, against the exact solution"] = (self._published_solver, everyone)
         with progress("baselines", sum(count for _, count in methods.values()), unit="run") as bar:
             return {name: self._columns(name, method, count, bar.update) for name, (method, count) in methods.items()}
 
-    def _columns(
-        self, name: str, method: Callable[[int], Row], count: int, tick: Callable[[], object]
-    ) -> dict[str, list[float]]:
-        path, job, rows = self.folder / "baselines.json", self.refined.attributes["settings"], []
+    def _columns(self, name: str, method: Method, count: int, tick: Callable[[], object]) -> dict[str, list[float]]:
+        path = self.folder / "baselines.json"
+        job = Job({"refinement": self.refined.fingerprint})
+        stored = json.loads(path.read_text("utf-8")) if path.exists() else {}
+        if not job.matches({"refinement": stored.get("job")}):
+            stored = {"job": self.refined.fingerprint}
+        rows = []
         for member in range(count):
-            stored = json.loads(path.read_text()) if path.exists() else {}
-            stored = stored if stored.get("job") == job else {"job": job}
-            if (key := f"{name} {member}") not in stored:
+            key = f"{name} {member}"
+            if key not in stored:
                 stored[key] = method(member)
                 with replacing(path, locked=True) as temporary:
-                    temporary.write_text(json.dumps(stored))
+                    temporary.write_text(json.dumps(stored), "utf-8")
             rows.append(stored[key])
             tick()
         return {column: [row[column] for row in rows] for column in rows[0]}
 
+    def _last_frame(self, member: int) -> LastFrame:
+        return LastFrame.of(self.forecasts, member, self.device)
+
     def _truth(self, member: int) -> Tensor:
         return torch.from_numpy(self.refined.file["truth"][member, -1])
 
-    def _error(self, member: int, frames: Tensor) -> float:
-        truth = self._truth(member)
-        return relative_error(frames[-1].to(truth), truth, truth.ndim).item()
-
     def _row(self, member: int, result: Refinement) -> Row:
-        estimate, updates = result.report.estimate_after[-1].item(), len(result.report.residuals) - 1
+        report = result.report
         return {
-            "error": self._error(member, result.trajectory),
-            "estimate": estimate,
+            "error": final_error(result.trajectory, self._truth(member)),
+            "estimate": math.sqrt(max(0.0, (report.estimate_after[-1] ** 2 - report.floor[-1] ** 2).item())),
             "seconds": result.seconds,
-            "updates": updates,
+            "updates": len(report.residuals) - 1,
         }
 
-    def _solve(self, member: int, **options: object) -> tuple[Tensor, float]:
-        flow, initial, t0 = problem(self.forecasts, member, self.device)
-        return timed_solve(flow, initial, self.refined.times, t0, **options)
+    def _solve(self, member: int, **options: Any) -> tuple[Tensor, float]:
+        return self._last_frame(member).timed_solve(self.refined.times, **options)
 
     @torch.no_grad()
     def _fno3d(self, member: int) -> Row:
-        history, _ = first_windows(self.forecasts.data, [self.forecasts.rows[member]], self.forecasts.in_steps)
-        return {
-            "error": self._error(
-                member, model_files.load(self.folder / "fno3d", self.device)(history.to(self.device))[0]
-            )
-        }
+        model = load(self.folder / "fno3d", self.device)
+        (future,) = model(self.forecasts.history(member, self.device)[None].float())
+        return {"error": final_error(future.double(), self._truth(member))}
 
     def _without_network(self, member: int) -> Row:
-        flow, initial, t0 = problem(self.forecasts, member, self.device)
-        held_still = initial.expand(len(self.refined.times) + 1, *initial.shape)
-        return self._row(
-            member, refine_frames(flow, held_still, [t0, *self.refined.times], **dict(self.experiment.tuning))[0]
-        )
+        flow, field, start = self._last_frame(member)
+        held_still = field.expand(len(self.refined.times) + 1, *field.shape)
+        options = self.experiment.tuning.but(sampling="exact")
+        return self._row(member, refine_frames(flow, held_still, [start, *self.refined.times], **dict(options))[0])
 
     def _tuned(self, optimizer: str, norm: str, member: int) -> Row:
         iterations = None if optimizer == "gauss-newton" else self.experiment.compared_iterations
@@ -114,47 +121,48 @@ class Baselines:
         return self._row(member, self.forecasts.refine(member, options, self.device))
 
     def _with_steps(self, member: int, steps: int) -> Row:
-        try:
-            frames, seconds = self._solve(member, dt=self.refined.spacing / steps)
-        except BlowUpError:
-            return {"error": math.inf, "seconds": 0.0}
-        return {"error": self._error(member, frames), "seconds": seconds}
+        frames, seconds = self._solve(member, dt=self.refined.spacing / steps)
+        return {"error": final_error(frames, self._truth(member)), "seconds": seconds}
+
+    def _refinement_steps(self, member: int) -> int:
+        return max(1, round(self.refined.spacing / self.refined.file["dt"][member]))
 
     def _equal_accuracy(self, member: int) -> Row:
-        """The fewest fixed steps, in rises of a fifth, that are as accurate as the refinement."""
-        target, steps = self.refined.file["error_after"][member], 1
-        most = 2 * self.refined.spacing / self.refined.file["dt"][member]
-        while (row := self._with_steps(member, steps))["error"] > target and steps < most:
-            steps = math.ceil(1.2 * steps)
-        return row
+        """The fewest fixed steps that are as accurate as the refinement."""
+        steps = 1
+        while True:
+            row = self._with_steps(member, steps)
+            if row["error"] <= self.refined.file["error_after"][member] or steps >= 2 * self._refinement_steps(member):
+                return row
+            steps = math.ceil(STEP_RISE * steps)
 
     def _equal_time(self, member: int) -> Row:
-        steps = round(self.refined.spacing / self.refined.file["dt"][member])
+        steps = self._refinement_steps(member)
         share = self.refined.file["seconds"][member] / self._with_steps(member, steps)["seconds"]
         return self._with_steps(member, max(1, int(steps * share)))
 
     def _grid_error(self, member: int) -> Row:
         """The truth, against a solve from the same frame on a grid twice as fine."""
-        flow, initial, t0 = problem(self.forecasts, member, self.device)
-        fine = flow.on(flow.grid.resized([2 * n for n in flow.grid.shape]))
-        reference, _ = timed_solve(
-            fine, fine.grid.resample(initial), self.refined.times[-1:], t0, tolerance=self.experiment.tuning.tolerance
-        )
-        truth = fine.grid.resample(self._truth(member))
-        return {"error": relative_error(truth, reference[-1].cpu(), truth.ndim).item()}
+        flow, field, start = self._last_frame(member)
+        grid = flow.grid.resized([2 * n for n in flow.grid.shape])
+        finer = LastFrame(flow.on(grid), grid.resample(field), start)
+        reference, _ = finer.timed_solve(self.refined.times[-1:], tolerance=self.experiment.tuning.tolerance)
+        return {"error": final_error(grid.resample(self._truth(member))[None], reference[-1])}
 
-    def _exact(self, member: int, frames: Tensor) -> Row:
-        """Taylor–Green vortex number i decays as exp(−2κ²νt), with κ = i + 1."""
-        flow, wavenumber = self.experiment.flow, int(self.refined.indices[member]) + 1
-        x, y = (wavenumber * c for c in self.refined.equation(member).grid.coordinates())
-        shape = (
-            2 * wavenumber * x.sin() * y.sin()
-            if flow.form == "vorticity"
-            else torch.stack([x.sin() * y.cos(), -x.cos() * y.sin()])
-        )
-        exact = shape * math.exp(-2 * wavenumber**2 * flow.viscosity * self.refined.times[-1])
-        return {"error": relative_error(frames[-1].cpu(), exact, exact.ndim).item()}
+    def _exact(self, member: int) -> Tensor:
+        """Taylor–Green vortex number i at the final time. It decays as exp(−2κ²νt), with κ = i + 1."""
+        settings = self.experiment.settings
+        wavenumber = int(self.refined.indices[member]) + 1
+        x, y = (wavenumber * points for points in self.refined.equation(member).grid.coordinates())
+        if settings.form == "vorticity":
+            shape = 2 * wavenumber * x.sin() * y.sin()
+        else:
+            shape = torch.stack([x.sin() * y.cos(), -x.cos() * y.sin()])
+        return shape * math.exp(-2 * wavenumber**2 * settings.viscosity * self.refined.times[-1])
+
+    def _refined_against_exact(self, member: int) -> Row:
+        return {"error": final_error(self.refined.read(member, -1), self._exact(member))}
 
     def _published_solver(self, member: int) -> Row:
         frames, seconds = self._solve(member, dt=1e-4, stepper="rk2-cn")
-        return self._exact(member, frames) | {"seconds": seconds}
+        return {"error": final_error(frames, self._exact(member)), "seconds": seconds}

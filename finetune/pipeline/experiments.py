@@ -5,14 +5,30 @@ from typing import Any, Self
 
 from finetune.settings import Tuning
 from torch_cfd.runs.presets import PRESETS
-from torch_cfd.runs.settings import Flow
+from torch_cfd.runs.settings import RunSettings
+
+TEST_FRAMES = 20
+TEST_TOLERANCE = 1e-7
+"""A test file's own steps are this accurate, so that its frames count as exact."""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """Train on the first `samples` trajectories of a preset, and test on the `test_samples` that follow.
+    """Train on a preset's first trajectories, and test on those that follow.
 
-    With a `test_resolution` those get a float64 file of their own. Otherwise they end the training file.
+    Args:
+        preset: The flow.
+        samples: Trajectories for training and validation.
+        test_samples: Trajectories for testing.
+        test_resolution: Give those a float64 file of their own, on this grid. Otherwise they end the training file.
+        out_steps: Frames over the horizon in testing.
+        run_changes: Where the data differ from the preset's.
+        training: Where training differs from its defaults.
+        fno3d: Where the baseline's size differs from the ST-FNO's.
+        tuning: How to refine.
+        compared_samples: Trajectories on which optimisers and norms are compared. With none, there are no baselines.
+        compared_iterations: What Adam and L-BFGS get there.
+        compared_loss: A second ST-FNO is trained with this loss, and refined too.
     """
 
     preset: str
@@ -20,31 +36,40 @@ class Experiment:
     test_samples: int
     test_resolution: int | None = None
     out_steps: int | None = None
-    flow_changes: dict[str, Any] = field(default_factory=dict)
+    run_changes: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     fno3d: dict[str, Any] = field(default_factory=dict)
-    """Where the baseline's size differs from the ST-FNO's."""
     tuning: Tuning = field(default_factory=Tuning)
     compared_samples: int = 0
-    """Trajectories on which the optimisers and norms are compared. With none, there are no baselines."""
     compared_iterations: int = 100
     compared_loss: str | None = None
-    """A second ST-FNO is trained with this loss, and refined too."""
 
     @property
-    def flow(self) -> Flow:
-        return PRESETS[self.preset].flow.but(**self.flow_changes)
+    def settings(self) -> RunSettings:
+        """Those of the training data."""
+        return PRESETS[self.preset].settings.but(**self.run_changes)
+
+    @property
+    def test_settings(self) -> RunSettings:
+        """Those of the test file, for an experiment with a `test_resolution`."""
+        tolerance = min(self.settings.tolerance, TEST_TOLERANCE)
+        return self.settings.but(
+            resolution=self.test_resolution, dtype="float64", frames=TEST_FRAMES, tolerance=tolerance
+        )
 
     def configured(
         self, samples: int | None, epochs: int | None, form: str, dealias: str, seed: int, tuning: dict[str, Any]
     ) -> Self:
+        """This experiment with the command's flags. Those that are None keep its own values."""
         options = self.tuning.but(**tuning)
         changes = {"form": form, "dealias": dealias, "seed": seed, "stepper": options.stepper}
-        training = self.training | {"seed": seed} | ({} if epochs is None else {"epochs": epochs})
+        training = self.training | {"seed": seed}
+        if epochs is not None:
+            training["epochs"] = epochs
         return replace(
             self,
             samples=self.samples if samples is None else samples,
-            flow_changes=self.flow_changes | changes,
+            run_changes=self.run_changes | changes,
             training=training,
             tuning=options,
         )

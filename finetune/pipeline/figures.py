@@ -12,11 +12,10 @@ from torch import Tensor
 
 from finetune.forecasts import ModelForecasts
 from finetune.residuals import residual
-from fno.data.windows import first_windows
-from fno.io import model_files
+from fno import load
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
-from torch_cfd.plots.trajectory import draw_field, draw_spectrum, new_figure, picture, save
+from torch_cfd.plots import draw_field, draw_spectrum, new_figure, picture, save
 from torch_cfd.storage import Dataset
 
 NAMES = ("fields.png", "spectra.png", "convergence.png", "residual.png")
@@ -24,14 +23,24 @@ NAMES = ("fields.png", "spectra.png", "convergence.png", "residual.png")
 
 @torch.no_grad()
 def draw_all(folder: Path, forecasts: ModelForecasts, refined: Dataset, epochs: int) -> None:
+    """Write the pictures `NAMES`.
+
+    Args:
+        folder: The experiment's.
+        forecasts: The network's.
+        refined: Their refinement, with a solved truth.
+        epochs: How long the network was trained.
+    """
     flow = refined.equation(0)
     truth, prediction = (torch.from_numpy(refined.file[name][0, -2:]) for name in ("truth", "prediction"))
-    tuned, models = refined.read(0, -2), {}
+    tuned = refined.read(0, -2)
+    models = {}
     if epochs > 1 and (folder / "model-epoch-1").exists():
-        history, _ = first_windows(forecasts.data, forecasts.rows[:1], forecasts.in_steps)
-        models["1 epoch"] = model_files.load(folder / "model-epoch-1")(history)[0, -1]
+        history = forecasts.history(0, torch.device("cpu"))[None].float()
+        models["1 epoch"] = load(folder / "model-epoch-1")(history)[0, -1].double()
     models |= {f"{epochs} epochs": prediction[-1], "refined": tuned[-1]}
-    stepper, dt = json.loads(refined.attributes["settings"])["stepper"], float(refined.file["dt"][0])
+    stepper = json.loads(refined.attributes["settings"])["stepper"]
+    dt = float(refined.file["dt"][0])
     before, after = (residual(flow, frames, refined.times[-2:], dt, stepper)[0] for frames in (prediction, tuned))
     drawn = (
         _fields(flow, truth[-1], prediction[-1], tuned[-1]),
@@ -75,7 +84,9 @@ def _spectra(flow: Equation, truth: Tensor, models: dict[str, Tensor]) -> Figure
 
 def _convergence(refined: Dataset) -> Figure:
     figure, ((residuals, errors),) = new_figure(1, 2, width=4.2, height=3.3)
-    residuals.semilogy(refined.file["residuals"][:].T, marker="o", markersize=3, linewidth=1)
+    norms = refined.file["residuals"][:]
+    norms = np.maximum(norms, np.finfo(float).eps * norms[:, :1])  # a window of one frame leaves exactly 0
+    residuals.semilogy(norms.T, marker="o", markersize=3, linewidth=1)
     residuals.set(xlabel="update", ylabel=f"{refined.attributes['norm']} residual", title="each test trajectory")
     residuals.xaxis.set_major_locator(MaxNLocator(integer=True))
     for stage in ("before", "after"):

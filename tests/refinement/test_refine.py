@@ -184,15 +184,6 @@ def test_frames_of_another_problem_are_flagged_before_tuning(forced, changes, ca
         finetune.refine_frames(**arguments, known=3)
 
 
-def test_a_grid_too_coarse_for_the_flow_is_flagged():
-    fine, times = cfd.NavierStokes2D(cfd.Grid((128, 128)), 1e-3), [2.0, 2.055, 2.11]
-    flow = fine.on(cfd.Grid((48, 48)))
-    frames = flow.grid.resample(cfd.solve(fine, cfd.initial.mcwilliams(fine.grid, 0), times, tolerance=1e-3))
-    with pytest.raises(cfd.InputError, match="48 × 48 grid is too coarse"):
-        finetune.refine_frames(flow, frames, times, known=2)
-    assert finetune.refine_frames(flow, frames, times, known=2, check=False)[0].converged
-
-
 @needs_cuda
 def test_on_cuda(case):
     model, history, flow, truth = case

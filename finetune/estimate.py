@@ -1,0 +1,242 @@
+"""How far from the real flow even a perfect solve from the recovered state will be, and the grid to solve it on."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.history.levels import Level, finer_grids, on_grid
+from finetune.history.recovery import Recovery
+from finetune.history.sampling import Sampling
+from finetune.history.sweeps import Sweep
+from finetune.history.variational import prior_power, shell_means
+from finetune.status import status
+from torch_cfd.equations.base import Equation
+from torch_cfd.grid import Grid, squared_magnitude
+from torch_cfd.initial import white_spectrum
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.solver import trajectory
+
+GUIDE_TOLERANCE = 1e-3
+"""For a first forecast, which only has to show the speeds and the scales to come."""
+RANDOM_MEMBERS = 6
+GRID_SHARE = 0.3
+"""The forecast's grid is fine enough when its error is below this share of the data's."""
+STEP_SHARE = 0.01
+"""The time steps' error over an interval, as a share of the least error of any frame."""
+TAIL_SHARE = 0.3
+"""A grid's error is not measured if its tail is below this share of the error allowed."""
+OWN_GRID_ERROR = 1e-3
+"""Exact frames are refined on their own grid as long as its error stays below this."""
+LARGEST_ERROR = 2.0
+"""Two flows of one size cannot be further apart."""
+
+
+class Outlook(NamedTuple):
+    """The problem that tuning should solve, and the error that no tuning can remove.
+
+    Attributes:
+        level: The equation on the chosen grid, with steps from the last known frame through the future ones.
+        state: (field, *modes) at the last known frame.
+        floor: (time,): the relative distance of the future frames from the real flow, on the frames' grid.
+    """
+
+    level: Level
+    state: Tensor
+    floor: Tensor
+
+
+@torch.no_grad()
+def outlook(recovery: Recovery, times: np.ndarray, tolerance: float, fixed_grid: bool) -> Outlook:
+    """Carry what is uncertain about a recovered state into the future.
+
+    Args:
+        recovery: The state, and how it was found.
+        times: The last known frame's, and the future ones.
+        tolerance: No finer grid is sought for errors below this.
+        fixed_grid: Whether to stay on the recovery's grid.
+    """
+    status("estimating the error")
+    sweep = recovery.sweep
+    state = sweep.states[-1]
+    probe_flow = recovery.probe.flow
+    if not sweep.observations.tests:
+        probe_flow = _twice_as_fine(recovery.flow, probe_flow)
+    probe = guided_level(probe_flow, state, times)
+    floor = _data_error(recovery, probe)
+
+    allowed = (GRID_SHARE * floor).clamp(min=tolerance)
+    if recovery.keeps_last_frame:
+        allowed = allowed.clamp(min=OWN_GRID_ERROR)
+    ladder = Ladder(recovery.flow, sweep.sampling, state, probe, STEP_SHARE * max(floor.min().item(), tolerance))
+    level = ladder.level(sweep.level.grid)
+    if recovery.native:
+        return Outlook(level, state, floor)
+    level, grid_error = ladder.climb(level, allowed, recovery.level_work, fixed_grid)
+    return Outlook(level, level.admit(state), floor.hypot(grid_error).clamp(max=LARGEST_ERROR))
+
+
+def guided_level(flow: Equation, state: Tensor, times: np.ndarray) -> Level:
+    """A level through `times`, whose steps suit the forecast from `state` (field, *any modes)."""
+    state = flow.constrained(flow.grid.retain(state))
+    blocks = trajectory(Integrator(flow, state), state, times, None, float(times[0]), GUIDE_TOLERANCE)
+    return Level(flow, times, torch.cat([block.frames[0] for block in blocks]))
+
+
+def distance(frames: Tensor, reference: Tensor) -> Tensor:
+    """The relative L² distance (time,) in float64 on the CPU, between fields (time, ...). A blow-up is the largest."""
+    sizes = reference.flatten(1).double().norm(dim=1)
+    sizes = sizes.clamp(min=max(1e-12 * sizes.max().item(), 1e-150))
+    return ((frames - reference).flatten(1).double().norm(dim=1) / sizes).nan_to_num(LARGEST_ERROR).cpu()
+
+
+class Ladder:
+    """Forecasts from one state on finer and finer grids.
+
+    Args:
+        flow: The equation, on the frames' grid.
+        sampling: How the frames come from the flow.
+        state: (field, *any modes).
+        probe: A level through the future times, whose guide bounds the steps.
+        accuracy: The time steps' error over an interval.
+    """
+
+    def __init__(self, flow: Equation, sampling: Sampling, state: Tensor, probe: Level, accuracy: float) -> None:
+        self.flow = flow
+        self.sampling = sampling
+        self.state = state
+        self.probe = probe
+        self.accuracy = accuracy
+
+    def level(self, grid: Grid) -> Level:
+        """The solver on `grid`."""
+        level = Level(on_grid(self.flow, grid), self.probe.times, self.probe.guide)
+        return level.accurate(self.probe.guide[-1], self.sampling.grid, self.accuracy)
+
+    def climb(self, level: Level, allowed: Tensor, work: float, fixed: bool) -> tuple[Level, Tensor]:
+        """The first level from `level` on whose error is within `allowed` (time,), and that error (time,).
+
+        Args:
+            level: The coarsest to consider.
+            allowed: The error that does not matter.
+            work: No level is costlier. The error of the last is then extrapolated from a coarser one's.
+            fixed: Only measure `level`'s error.
+        """
+        forecast = self._forecast(level)
+        coarser = (self.probe.grid, self.probe.guide[1:])
+        for grid in finer_grids(self.flow, level.grid):
+            if (level.grid.tail(forecast).amax(1).cpu() < TAIL_SHARE * allowed).all():
+                return level, torch.zeros_like(allowed)
+            finer = self.level(grid)
+            if finer.work > work:
+                break
+            status(f"forecasting on {' × '.join(map(str, grid.shape))}")
+            finer_forecast = self._forecast(finer)
+            error = self._remainder(level.grid, forecast, finer.grid, finer_forecast)
+            if fixed or (error <= allowed).all():
+                return level, error
+            coarser = (level.grid, forecast)
+            level, forecast = finer, finer_forecast
+        return level, self._extrapolated(level, forecast, *coarser)
+
+    def _forecast(self, level: Level) -> Tensor:
+        return level.run(level.admit(self.state[None]))[0]
+
+    def _ratio(self, grid: Grid, forecast: Tensor, finer: Grid, finer_forecast: Tensor) -> float:
+        """The finer grid's error as a share of the other's. The cap keeps a guess from claiming too much."""
+        errors = self.sampling.grid_error(finer, finer_forecast), self.sampling.grid_error(grid, forecast)
+        return min(errors[0] / max(errors[1], 1e-300), 0.7)
+
+    def _remainder(self, grid: Grid, forecast: Tensor, finer: Grid, finer_forecast: Tensor) -> Tensor:
+        """The error of `forecast`, from its difference to a finer one that has an error too."""
+        difference = distance(self.sampling.observe(forecast), self.sampling.observe(finer_forecast))
+        return difference / (1 - self._ratio(grid, forecast, finer, finer_forecast))
+
+    def _extrapolated(self, level: Level, forecast: Tensor, grid: Grid, coarse_forecast: Tensor) -> Tensor:
+        if math.prod(grid.spectral_shape) >= math.prod(level.grid.spectral_shape):
+            if next(finer_grids(self.flow, self.flow.grid), None) is None:
+                return torch.zeros(len(forecast), dtype=torch.float64)  # the equation is this grid's alone
+            grid = level.grid.resized([max(4, 3 * n // 4) for n in level.grid.shape])
+            coarse_forecast = self._forecast(self.level(grid))
+        arguments = (grid, coarse_forecast, level.grid, forecast)
+        return self._remainder(*arguments) * self._ratio(*arguments)
+
+
+def _twice_as_fine(flow: Equation, fallback: Equation) -> Equation:
+    grids = finer_grids(flow, fallback.grid)
+    grid = next((grid for grid in grids if grid.shape[0] >= 2 * flow.grid.shape[0]), None)
+    return fallback if grid is None else flow.on(grid)
+
+
+def _data_error(recovery: Recovery, future: Level) -> Tensor:
+    """Forecast from the state and from others that the frames allow as well, and add up the spread (time,)."""
+    sweep = recovery.sweep
+    base = future.admit(sweep.states[-1:])
+    cheap = sweep.but(level=recovery.probe)
+    changes = [torch.zeros_like(base)]
+    if recovery.earlier_start is not None:
+        changes.append(cheap.but(start=recovery.earlier_start).states[-1:] - cheap.states[-1:])
+    if not sweep.observations.tests:
+        changes.append(_hidden_scales(sweep, future) / math.sqrt(RANDOM_MEMBERS))
+    elif sweep.gain < 1:
+        changes.append(_noise_in_state(cheap) / math.sqrt(RANDOM_MEMBERS))
+    forecasts = list(future.run(base + future.admit(torch.cat(changes))))
+
+    if sweep.observations.tests and sweep.gain == 1:
+        forecasts.append(_with_lasting_misfit(sweep, future, base))
+    for flow, stretch in recovery.alternatives:
+        times = future.times[0] + stretch * (future.times - future.times[0])
+        forecasts.append(future.with_equation(flow, times).run(base)[0])
+    reference, *others = (sweep.sampling.observe(forecast) for forecast in forecasts)
+    return torch.stack([distance(other, reference) for other in others]).norm(dim=0).clamp(max=LARGEST_ERROR)
+
+
+def _with_lasting_misfit(sweep: Sweep, future: Level, base: Tensor) -> Tensor:
+    """The forecast if the last innovation came again, and went on coming as far as it resembles the one before."""
+    *earlier, last = sweep.observations.tests
+    innovation = sweep.innovations[last]
+    persistence = 1.0
+    if earlier:
+        pair = sweep.observations.comparable(sweep.innovations[[earlier[-1], last]]).flatten(1).double()
+        persistence = max(0.0, torch.cosine_similarity(*pair, dim=0, eps=1e-300).item())
+    kick = future.admit(sweep.increment(innovation, last)) / (1 - sweep.observations.missing)
+    kicks = torch.stack([persistence ** (index + 1) * kick for index in range(len(future.intervals))])
+    return future.run(base + kick, kicks[None])[0]
+
+
+def _noise_in_state(sweep: Sweep) -> Tensor:
+    """Changes (member, field, *modes) of the last state, from fresh noise with the spectrum of the innovations."""
+    observations = sweep.observations
+    grid = observations.grid
+    tests = observations.tests
+    power = squared_magnitude(grid.to_spectral(sweep.innovations[tests[len(tests) // 2 :]])).mean(0)
+    # Sparse frames are taken as whole ones with as much more noise as leaves each mode equally uncertain.
+    power = shell_means(grid, power) * (1 - sweep.gain) / (1 - observations.missing) ** 2
+    frames = len(observations.frames)
+    noise = grid.to_physical(_random_spectra(grid, power, RANDOM_MEMBERS * frames)).unflatten(0, (-1, frames))
+
+    twin = sweep.twin()
+    starts = twin.start.expand(RANDOM_MEMBERS, *twin.start.shape)
+    changes = twin.run(starts, offsets=noise)[1][:, -1] - twin.states[-1]
+    if not sweep.fitted:
+        return changes
+    # The fit keeps noise out of the modes that the flow hardly has.
+    prior = prior_power(sweep)
+    return changes * (prior / (prior + sweep.level.grid.retain(power) / frames)).sqrt()
+
+
+def _hidden_scales(sweep: Sweep, future: Level) -> Tensor:
+    """Random scales (member, field, *modes) that a lone frame cannot see, as strong as the forecast makes them."""
+    power = shell_means(future.grid, squared_magnitude(future.guide)).amax(0)
+    spectra = _random_spectra(future.grid, power, RANDOM_MEMBERS)
+    seen = sweep.sampling.observe(spectra)
+    present = sweep.observations.present
+    return spectra - sweep.sampling.lift(seen if present is None else seen * present[0], future.grid)
+
+
+def _random_spectra(grid: Grid, power: Tensor, count: int) -> Tensor:
+    """Seeded spectra (count, field, *modes) of real fields whose expected |mode|² is `power` (field, *modes)."""
+    white = white_spectrum(grid, 0, count * len(power)).unflatten(0, (count, -1))
+    return white.to(power.device, power.dtype.to_complex()) * power.sqrt()
