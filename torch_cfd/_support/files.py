@@ -5,10 +5,9 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch_cfd.errors import InputError
 
@@ -121,17 +120,6 @@ def exclusive(path: Path) -> Iterator[None]:
         except filelock.Timeout:
             raise InputError(f"another process is writing {path}") from None
         yield
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**old, **new} if old.get(name) != new.get(name)]
-
-
-def changed_settings(path: Path, old: Mapping[str, Any], new: Mapping[str, Any], hint: str = "") -> InputError:
-    """The refusal to replace `path`, which was made with the settings `old`."""
-    changes = "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in differences(old, new))
-    reason = f"was made with other settings: {changes}" if old else "exists, and is not an output of this command"
-    return InputError(f"{path} {reason}. {hint}Choose another --out, or pass --overwrite to replace it.")
 
 
 def require_writable(path: Path, overwrite: bool, *inputs: Path) -> None:
