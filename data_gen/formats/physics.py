@@ -1,7 +1,7 @@
 """Settle an import's equation and times from the flags, the file, a preset and the layout's custom."""
 
+import dataclasses
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,21 +43,19 @@ def request_of(file: ArrayFile, options: Import, flags: Mapping[str, Any]) -> Re
         options: The import's options.
         flags: The fields of `Physics` that the user gave.
     """
+    request = Request(options.variable, options.axes, plain=options.plain, length_given="length" in flags)
     equation = flags.get("equation") or _preset_values(options).get("equation")
-    physics = None
-    if equation and not options.plain:
-        said = _fitted_to(equation, _preset_values(options)) | _flat(flags) | {"equation": equation}
-        said = _parameters_in(file, equation) | {name: said[name] for name in said if name not in NOT_PHYSICS}
-        with suppress(InputError):  # the file may yet give the number of axes; any other fault shows again later
-            physics = flows.resolved(Physics(**said))
-    return Request(
-        options.variable,
-        options.axes,
-        ndim=physics.ndim if physics else None,
-        fields=physics.fields if physics else {},
-        plain=options.plain,
-        length_given="length" in flags,
-    )
+    if not equation or options.plain or _states_its_equation(file):
+        return request
+    said = _fitted_to(equation, _preset_values(options)) | _parameters_in(file, equation) | _flat(flags)
+    said = {name: value for name, value in said.items() if name not in NOT_PHYSICS} | {"equation": equation}
+    try:
+        physics = flows.resolved(Physics(**said))
+    except InputError:
+        if "dimensions" in said or len(class_of(Physics(equation=equation)).dimensions) == 1:
+            raise
+        return dataclasses.replace(request, fields=_fields_in_any_dimension(said))
+    return dataclasses.replace(request, ndim=physics.ndim, fields=physics.fields)
 
 
 class Description:
@@ -199,6 +197,22 @@ def _preset_values(options: Import) -> dict[str, Any]:
     return dict(Physics.part_of(settings)) | {"spacing": settings.spacing, "start_time": settings.warmup}
 
 
+def _fields_in_any_dimension(said: Mapping[str, Any]) -> dict[str, int]:
+    """The variables of an equation that leaves its number of axes to the file."""
+    failures = []
+    for ndim in USUAL_EQUATIONS:
+        try:
+            return flows.resolved(Physics(**said, dimensions=ndim)).fields
+        except ValueError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _states_its_equation(file: ArrayFile) -> bool:
+    """Whether the file is one of this project's datasets or exports."""
+    return any("format_version" in attributes for attributes in file.attributes.values())
+
+
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings with each of their `parameters` under its own name."""
     return {name: value for name, value in values.items() if name != "parameters"} | dict(values.get("parameters", {}))
@@ -220,7 +234,7 @@ def _fitted_to(equation: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _parameters_in(file: ArrayFile, equation: str) -> dict[str, Any]:
     """The file's numbers that are named like parameters of an equation that is not a classic one."""
-    if equation in CLASSICS or "parameters" in file.attributes.get("", {}):
+    if equation in CLASSICS or _states_its_equation(file):
         return {}
     numbers = {name: stated_numbers(file, (name.lower(),)) for name in _own_parameters(equation)}
     return {name: np.squeeze(values).tolist() for name, values in numbers.items() if values is not None}

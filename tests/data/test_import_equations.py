@@ -35,7 +35,7 @@ class Reacting(cfd.Equation):
     spread: float = 0.1
     feed: float = 0.5
 
-    unknowns = (cfd.Variable("u"), cfd.Variable("v"))
+    unknowns = (cfd.Variable("u"), cfd.Variable("catalyst"))
 
     def linear(self):
         return -self.spread * self.grid.wavenumber_squared() - self.feed
@@ -54,11 +54,11 @@ def imported_flows(run, tmp_path, monkeypatch):
 
 
 def test_fields_and_parameters_are_found_by_the_equations_names(run, imported_flows):
-    """`u` and `v` are no velocity here, and the file gives one of the two parameters."""
+    """The file gives one of the two parameters, and the number of axes."""
     grid = cfd.Grid((16, 20))
     times = np.array([0, 0.1, 0.2])
     frames = cfd.solve(imported_flows.Reacting(grid, 0.2, 0.3), 0.5 * smooth(grid, 2), times)
-    np.savez("d.npz", v=frames[:, 1], u=frames[:, 0], t=times, feed=0.3, length=grid.length)
+    np.savez("d.npz", catalyst=frames[:, 1], u=frames[:, 0], t=times, feed=0.3, length=grid.length)
     equation = ("--equation", "imported_flows:Reacting")
 
     run("data-gen import d.npz", *equation)
