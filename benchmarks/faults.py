@@ -98,7 +98,13 @@ def same(found: Arrays, expected: Arrays) -> bool:
     """Whether two runs agree to rounding."""
     if found.keys() != expected.keys():
         return False
-    return all(np.allclose(found[name], expected[name], rtol=1e-12, atol=1e-13, equal_nan=True) for name in found)
+    return all(_agree(found[name], expected[name]) for name in found)
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    if found.dtype.kind != "f":
+        return np.array_equal(found, expected)
+    return np.allclose(found, expected, rtol=1e-12, atol=1e-13, equal_nan=True)
 
 
 def wrong_results(name: str, kills: int, random: np.random.Generator) -> int:

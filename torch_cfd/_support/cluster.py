@@ -52,12 +52,6 @@ def is_leader() -> bool:
     return rank() == 0
 
 
-def say(message: str) -> None:
-    """Print a command's `message` once, however many processes there are."""
-    if is_leader():
-        print(message, flush=True)
-
-
 def on_leader(work: Callable[[], T]) -> T:
     """Run `work` on the leader. Every process must call this, and gets its result or its error."""
     if size() == 1:

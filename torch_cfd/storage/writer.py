@@ -12,7 +12,6 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike
 
-from torch_cfd._support.progress import progress as progress
 from torch_cfd.storage.blueprint import Blueprint, Piece
 
 COMMIT_SECONDS = 2.0
