@@ -16,7 +16,7 @@ data = data_gen.generate(
 
 # The FNO takes the frames as its channels: (batch, 4, x, y) to (batch, 4, x, y).
 model = FNO(n_modes=(12, 12), in_channels=4, out_channels=4, hidden_channels=16, n_layers=2)
-result = fno.train(data, "runs/own-model/model", model=model, in_steps=4, out_steps=4, epochs=4)
+result = fno.train(data, "runs/own-model/model", model=model, in_steps=4, out_steps=4, epochs=8)
 
 scores = fno.evaluate(result.model, data)
 print(f"error on unseen trajectories: {scores['error']:.1e}")

@@ -54,5 +54,6 @@ def test_own_model(folder):
     pytest.importorskip("neuralop")
     result = example("own_model.py", most_lines=40)
     report = result["report"]
+    assert result["scores"]["error"] < result["scores"]["persistence_error"]
     assert report.estimate_before[-1] == pytest.approx(result["scores"].errors["error"][-1], rel=0.5)
     assert report.estimate_after[-1] < 1e-4
