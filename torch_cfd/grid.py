@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, reduce
 from numbers import Integral
 from typing import Any, Literal
 
@@ -14,6 +13,18 @@ from torch import Tensor
 from torch_cfd import transforms
 from torch_cfd._support.memory import require_memory
 from torch_cfd.errors import InputError
+from torch_cfd.spectra import (
+    mode_numbers,
+    resized_axis,
+    rms,
+    smooth_size,
+    spectral_shape,
+    squared_magnitude,
+    tail_weights,
+    unaliased_size,
+)
+
+__all__ = ["Dealias", "Grid", "as_tensor", "rms", "smooth_size", "squared_magnitude"]
 
 Dealias = Literal["3/2", "2/3"]
 
@@ -133,7 +144,7 @@ class Grid:
 
     def modes(self) -> tuple[Tensor, ...]:
         """The integer mode numbers of each axis in float64, shaped to broadcast against a spectrum."""
-        return tuple(torch.from_numpy(numbers.copy()) for numbers in _mode_numbers(self.max_modes))
+        return tuple(torch.from_numpy(numbers.copy()) for numbers in mode_numbers(self.max_modes))
 
     def wavenumbers(self) -> tuple[Tensor, ...]:
         """The physical wavenumbers 2π m / L, shaped like `modes`."""
@@ -170,7 +181,7 @@ class Grid:
         """
         spectrum = spectrum[..., : (self.shape[-1] + 1) // 2]
         for axis, n in zip(self.axes[:-1], self.shape):
-            spectrum = transforms.inverse(_resize(spectrum, axis, n), axis, repeatable)
+            spectrum = transforms.inverse(resized_axis(spectrum, axis, n), axis, repeatable)
         return transforms.real_inverse(spectrum, self.shape[-1], repeatable)
 
     def retain(self, spectrum: Tensor) -> Tensor:
@@ -179,7 +190,7 @@ class Grid:
             return spectrum
         spectrum = spectrum[..., : self.spectral_shape[-1]]
         for axis, size in zip(self.axes[:-1], self.spectral_shape):
-            spectrum = _resize(spectrum, axis, size)
+            spectrum = resized_axis(spectrum, axis, size)
         missing = self.spectral_shape[-1] - spectrum.shape[-1]
         return torch.nn.functional.pad(spectrum, (0, missing)) if missing else spectrum
 
@@ -248,7 +259,7 @@ class Grid:
 
     def tail_powers(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
         """The `mean_square` of the outer modes and of all, (..., 2). The arguments are those of `tail`."""
-        weights = _tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
+        weights = tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
         power = squared_magnitude(spectrum).flatten(-self.ndim)
         return power @ torch.from_numpy(weights).to(power).T
 
@@ -273,69 +284,3 @@ def as_tensor(value: Any) -> Any:
     if np.ma.is_masked(value):
         raise InputError("an array must not have masked values")
     return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
-
-
-def unaliased_size(top: int, degree: int) -> int:
-    """The fewest points on which a product of `degree` fields, or two at least, leaves the modes to `top` exact."""
-    return (max(degree, 2) + 1) * top + 1
-
-
-def spectral_shape(max_modes: Sequence[int]) -> tuple[int, ...]:
-    """The shape of a spectrum with these highest mode numbers."""
-    return (*(2 * m + 1 for m in max_modes[:-1]), max_modes[-1] + 1)
-
-
-def squared_magnitude(spectrum: Tensor) -> Tensor:
-    """|z|² without the square root of `abs`, whose gradient is undefined at 0."""
-    return torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
-
-
-def rms(spectra: Tensor) -> Tensor:
-    """For `spectra` (item, field, *modes), the root of each item's mean(field²) summed over fields: (item,)."""
-    whole = torch.linalg.vector_norm(torch.view_as_real(spectra).flatten(1), dim=1)
-    unpaired = torch.linalg.vector_norm(torch.view_as_real(spectra[..., 0]).flatten(1), dim=1)
-    return (2 * whole.square() - unpaired.square()).sqrt()
-
-
-@cache
-def smooth_size(at_least: int, multiple_of: int = 2) -> int:
-    """The first size from `at_least` on of the form 2^a 3^b 5^c that `multiple_of` divides."""
-    size = math.ceil(at_least / multiple_of) * multiple_of
-    while not _has_only_small_factors(size):
-        size += multiple_of
-    return size
-
-
-def _has_only_small_factors(size: int) -> bool:
-    for factor in (2, 3, 5):
-        while size % factor == 0:
-            size //= factor
-    return size == 1
-
-
-@cache
-def _mode_numbers(max_modes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    *others, last = (np.r_[0.0 : top + 1, -top:0] for top in max_modes)
-    return np.ix_(*others, last[: max_modes[-1] + 1])
-
-
-@lru_cache(16)
-def _tail_weights(max_modes: tuple[int, ...], inner: tuple[int, ...]) -> np.ndarray:
-    """Each mode's multiplicity, flattened: first beyond `inner` only, and then for all."""
-    modes = _mode_numbers(max_modes)
-    outer = reduce(np.logical_or, (np.abs(numbers) > top for numbers, top in zip(modes, inner)))
-    multiplicity = np.where(modes[-1] > 0, 2, 1).astype(np.uint8)
-    return np.stack([np.where(outer, multiplicity, 0), np.broadcast_to(multiplicity, outer.shape)]).reshape(2, -1)
-
-
-def _resize(spectrum: Tensor, axis: int, size: int) -> Tensor:
-    """Keep the modes below the Nyquist of both sizes along a two-sided axis, with zeros between."""
-    old = spectrum.shape[axis]
-    if old == size and size % 2:
-        return spectrum
-    top = (min(old, size) - 1) // 2
-    gap = list(spectrum.shape)
-    gap[axis] = size - 2 * top - 1
-    positive = spectrum.narrow(axis, 0, top + 1)
-    negative = spectrum.narrow(axis, old - top, top)
-    return torch.cat([positive, spectrum.new_zeros(()).expand(gap), negative], axis)

@@ -78,6 +78,11 @@ def test_a_short_pulse_is_found(start, width):
     assert error(cfd.solve(flow, 0 * WAVE, [10.0])[0], amplitude * WAVE) < 1e-5
 
 
+def test_a_pulse_in_single_precision():
+    flow = cfd.NavierStokes2D(GRID, 0.0, forcing=lambda t: (3.3 < t < 3.311) * WAVE / 0.011)
+    assert error(cfd.solve(flow, WAVE.float(), torch.linspace(0.1, 10, 100))[-1], 2 * WAVE) < 2e-5
+
+
 def test_a_weak_smooth_pulse_is_found_beside_a_strong_forcing():
     flow = cfd.NavierStokes2D(
         GRID, 0.0, forcing=lambda t: (t.cos() + 0.05 * torch.exp(-(((t - 6.1) / 0.01) ** 2))) * WAVE
@@ -128,6 +133,17 @@ def test_single_precision_in_any_units(size, length, dt):
     result = cfd.solve(flow, (size * initial).float(), [1 / size], dt and dt / size)
     assert result.dtype == torch.float32
     assert error(result.double() / size, expected) < 1e-5
+
+
+def test_growth_without_bound_is_a_blow_up():
+    class Growing(cfd.Equation):
+        grid = GRID
+
+        def linear(self):
+            return 1.0
+
+    with pytest.raises(cfd.BlowUpError):
+        cfd.solve(Growing(), WAVE, [2000.0])
 
 
 def test_an_interval_that_is_too_long_is_no_blow_up():

@@ -16,6 +16,8 @@ FEWEST_STEPS = 64
 """In a run. They sample all that is too smooth to stand out between the probes."""
 ORDER = 6
 """Of the differences that measure roughness. A forcing that `FEWEST_STEPS` resolve leaves them negligible."""
+STEPS_NEAR_A_JUMP = 8
+"""Segments that close in on a jump are often rejected, so they are kept short."""
 
 
 class Pulses:
@@ -44,13 +46,14 @@ class Pulses:
         self._rough = rough.any(1)
         self._abrupt = abrupt.any(1)
 
-    def limits(self, sample: int, time: float) -> tuple[float, float]:
-        """The longest step and the longest segment that `sample` may take from `time`."""
+    def limits(self, sample: int, time: float, dt: float) -> tuple[float, float]:
+        """The longest step and the longest segment that `sample` may take from `time`, if it wants steps of `dt`."""
         to_rough = self._distance(rows(self._rough, [sample])[0], time)
         if to_rough > self._spacing:
             return self._spacing * PROBES / FEWEST_STEPS, to_rough
         to_abrupt = self._distance(rows(self._abrupt, [sample])[0], time)
-        return self._spacing, max(to_abrupt, self._spacing)
+        closing_in = dt < self._spacing / FEWEST_STEPS
+        return self._spacing, max(to_abrupt, STEPS_NEAR_A_JUMP * dt if closing_in else self._spacing)
 
     def _distance(self, marks: np.ndarray, time: float) -> float:
         ahead = self._times[marks & (self._times > time - self._spacing)]

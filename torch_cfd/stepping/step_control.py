@@ -132,13 +132,13 @@ class AdaptiveSteps:
 
     def _plan(self, sample: _Sample, span: Span) -> _Segment:
         """Several whole intervals, or a part of one that is a power of two and aligned."""
-        dt = sample.dt
+        dt = max(sample.dt, SMALLEST_STEP * span.interval)
         most_intervals = float(span.count - sample.position)
         if self._pulses is not None:
-            longest_dt, longest_segment = self._pulses.limits(sample.index, sample.time(span))
+            longest_dt, longest_segment = self._pulses.limits(sample.index, sample.time(span), dt)
             dt = min(dt, longest_dt)
             most_intervals = min(most_intervals, longest_segment / span.interval)
-        needed = steps_within(span.interval, max(dt, SMALLEST_STEP * span.interval))
+        needed = steps_within(span.interval, dt)
         fewest_parts = math.ceil(max(needed / SEGMENT_STEPS, 1 / most_intervals))
         part = Fraction(1, max(sample.position.denominator, _power_of_two_from(fewest_parts)))
         every = _ladder(max(math.ceil(needed * part), 2 if self._checks_whole_segments else 1))
@@ -186,7 +186,8 @@ class AdaptiveSteps:
         for sample, error, limit, passed in zip(group, errors, stable, accepted):
             if smallest and not passed:
                 raise self._failure(sample, span, dt)
-            sample.dt = float(np.fmin(self._resized(dt, error), np.maximum(limit, dt / 2)))
+            stable_or_halved = np.fmax(limit, dt / 2)  # the limit is NaN for a state that overflowed
+            sample.dt = float(min(self._resized(dt, error), stable_or_halved))
         return accepted
 
     def _failure(self, sample: _Sample, span: Span, dt: float) -> ReportedError:

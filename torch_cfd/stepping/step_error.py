@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.pulses import STEPS_NEAR_A_JUMP
 from torch_cfd.stepping.stability import group_norms
 
 LEAST_CHANGE = 1e-4
@@ -57,21 +58,24 @@ class StepError:
         coarse = self.integrator.advance(start, time, dt * every / fewer, fewer * count, fewer, samples)
         difference = self._norms(coarse - frames)
         steps = every * np.arange(1, count + 1)[:, None]
-        distance = self._norms(frames - start[:, None]) + LEAST_CHANGE * steps * self._norms(frames)
+        sizes = self._norms(frames)
+        distance = self._norms(frames - start[:, None]) + LEAST_CHANGE * steps * sizes
         gain = (every / fewer) ** self.integrator.stepper.order - 1
         tolerance = max(self.tolerance, CLOSURE_NOISE * self.integrator.sources.coarsest_eps)
         limits = torch.finfo(frames.dtype)
+        # In the tiny steps beside a jump, equal increments round the same way each time.
+        beside_jump = not self.integrator.autonomous and every * count <= STEPS_NEAR_A_JUMP
+        bias = NOISE_MARGIN * steps * limits.eps * sizes if beside_jump else 0.0
 
         def errors(round_off: np.ndarray) -> np.ndarray:
-            allowed = gain * tolerance * distance + NOISE_MARGIN * np.sqrt(steps) * round_off + limits.tiny
-            return (difference / allowed).max((1, 2))
+            noise = NOISE_MARGIN * np.sqrt(steps) * round_off + bias
+            return (difference / (gain * tolerance * distance + noise + limits.tiny)).max((1, 2))
 
         with np.errstate(all="ignore"):
             if tolerance <= FAR_FROM_ROUND_OFF * limits.eps:
                 return errors(self._round_off(start, time, dt, samples))
             result = errors(limits.eps * self._norms(start[:, None]))
             # A field that is zero but for the others' rounding errors would fail at any step.
-            sizes = self._norms(frames)
             faint = (sizes.min(2) < math.sqrt(limits.eps) * sizes.max(2)).any(1) & (result > 1)
             return np.where(faint, errors(self._round_off(start, time, dt, samples)), result) if faint.any() else result
 

@@ -82,7 +82,7 @@ def _target_machine() -> llvm.TargetMachine:
 def _fingerprint() -> str:
     """Everything but the spec that the machine code depends on."""
     package = Path(__file__).parents[2]
-    helpers = [package / "grid.py", package / "equations" / "wiring.py", package / "stepping" / "tableau.py"]
+    helpers = [package / "spectra.py", package / "equations" / "wiring.py", package / "stepping" / "tableau.py"]
     sources = b"".join(path.read_bytes() for path in [*sorted(Path(__file__).parent.glob("*.py")), *helpers])
     processor = llvm.get_process_triple() + llvm.get_host_cpu_name() + llvm.get_host_cpu_features().flatten()
     return llvmlite.__version__ + processor + hashlib.sha256(sources).hexdigest()

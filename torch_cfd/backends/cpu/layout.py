@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torch_cfd.grid import smooth_size, spectral_shape, unaliased_size
+from torch_cfd.spectra import smooth_size, spectral_shape, unaliased_size
 
 VECTOR_BYTES = 32
 """The width of an AVX register. LLVM splits vectors on processors with narrower ones."""
