@@ -54,7 +54,11 @@ def create_environment() -> None:
 
 
 def install() -> None:
-    steps = (["ensurepip"], ["pip", "install", TESTED_TORCH], ["pip", "install", "--editable", f"{ROOT}[test]"])
+    steps = (
+        ["ensurepip", "--default-pip"],
+        ["pip", "install", TESTED_TORCH],
+        ["pip", "install", "--editable", f"{ROOT}[test]"],
+    )
     for step in steps:
         status = subprocess.call([str(PYTHON), "-m", *step])
         if status:
