@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from finetune.history.levels import Level, finer_grids, on_grid
+from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES
 from finetune.history.recovery import Recovery
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
@@ -178,13 +179,16 @@ def _data_error(recovery: Recovery, future: Level) -> Tensor:
     changes = [torch.zeros_like(base)]
     if recovery.earlier_start is not None:
         changes.append(cheap.but(start=recovery.earlier_start).states[-1:] - cheap.states[-1:])
-    if not sweep.observations.tests:
-        changes.append(_hidden_scales(sweep, future) / math.sqrt(RANDOM_MEMBERS))
-    elif sweep.gain < 1:
+    tests = len(sweep.observations.tests)
+    # A few misfits cannot show all that the first frame hid, and a single one not how fast that is forgotten.
+    hides_scales = tests == 0 or (tests < FEWEST_TESTS and recovery.probe.grid != recovery.flow.grid)
+    if hides_scales:
+        changes.append(future.admit(_hidden_scales(cheap, future)) / math.sqrt(RANDOM_MEMBERS))
+    if sweep.gain < 1:
         changes.append(_noise_in_state(cheap) / math.sqrt(RANDOM_MEMBERS))
-    forecasts = list(future.run(base + future.admit(torch.cat(changes))))
+    forecasts = list(future.run(base + torch.cat([future.admit(change) for change in changes])))
 
-    if sweep.observations.tests and sweep.gain == 1:
+    if sweep.gain == 1 and (tests > 1 or not hides_scales):
         forecasts.append(_with_lasting_misfit(sweep, future, base))
     for flow, stretch in recovery.alternatives:
         times = future.times[0] + stretch * (future.times - future.times[0])
@@ -194,16 +198,14 @@ def _data_error(recovery: Recovery, future: Level) -> Tensor:
 
 
 def _with_lasting_misfit(sweep: Sweep, future: Level, base: Tensor) -> Tensor:
-    """The forecast if the last innovation came again, and went on coming as far as it resembles the one before."""
-    *earlier, last = sweep.observations.tests
-    innovation = sweep.innovations[last]
-    persistence = 1.0
-    if earlier:
-        pair = sweep.observations.comparable(sweep.innovations[[earlier[-1], last]]).flatten(1).double()
-        persistence = max(0.0, torch.cosine_similarity(*pair, dim=0, eps=1e-300).item())
-    kick = future.admit(sweep.increment(innovation, last)) / (1 - sweep.observations.missing)
-    kicks = torch.stack([persistence ** (index + 1) * kick for index in range(len(future.intervals))])
-    return future.run(base + kick, kicks[None])[0]
+    """The forecast if the last innovation kept coming at every frame, and kept shrinking as it has been."""
+    observations = sweep.observations
+    recent = observations.tests[-RECENT_FRAMES:]
+    first, last = observations.misfits(sweep.innovations)[[recent[0], recent[-1]]]
+    decay = (last / first) ** (1 / (recent[-1] - recent[0])) if last < first else 1.0
+    kick = future.admit(sweep.increment(sweep.innovations[recent[-1]], recent[-1])) / (1 - observations.missing)
+    kicks = torch.stack([decay ** (index + 1) * kick for index in range(len(future.intervals))])
+    return future.run(base, kicks[None])[0]
 
 
 def _noise_in_state(sweep: Sweep) -> Tensor:
@@ -228,12 +230,18 @@ def _noise_in_state(sweep: Sweep) -> Tensor:
 
 
 def _hidden_scales(sweep: Sweep, future: Level) -> Tensor:
-    """Random scales (member, field, *modes) that a lone frame cannot see, as strong as the forecast makes them."""
+    """Changes (member, field, *modes) of the last state, from random scales that the first frame cannot see.
+
+    They are as strong as the forecast makes them.
+    """
     power = shell_means(future.grid, squared_magnitude(future.guide)).amax(0)
     spectra = _random_spectra(future.grid, power, RANDOM_MEMBERS)
     seen = sweep.sampling.observe(spectra)
     present = sweep.observations.present
-    return spectra - sweep.sampling.lift(seen if present is None else seen * present[0], future.grid)
+    hidden = spectra - sweep.sampling.lift(seen if present is None else seen * present[0], future.grid)
+    if not sweep.observations.tests:
+        return hidden
+    return sweep.run(sweep.level.admit(sweep.start[None]) + sweep.level.admit(hidden))[1][:, -1] - sweep.states[-1]
 
 
 def _random_spectra(grid: Grid, power: Tensor, count: int) -> Tensor:

@@ -126,10 +126,8 @@ class Search:
 
     def _with_exact_mean(self, bridge: Bridge, point: Iterate) -> Iterate:
         """H⁻¹ cannot see the mean, so it comes from its own linear equation."""
-        mean = (..., *[slice(1)] * bridge.grid.ndim)
-        increments = torch.zeros_like(point.defects)
-        increments[mean] = -point.defects[mean]
-        change = bridge.linear_response(increments)
+        is_mean = (bridge.grid.wavenumber_squared() == 0).to(point.defects.device)
+        change = bridge.linear_response(torch.where(is_mean, -point.defects, 0.0))
         if largest_share(change, point.frames) <= 0.01 * self.options.tolerance:
             return point
         return self.evaluate(bridge, point.frames + change)

@@ -1,5 +1,6 @@
 """From known frames to the problem that tuning solves: an equation on a grid, a state, and what limits the answer."""
 
+import time
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,6 +40,7 @@ class Problem:
         tolerance: The error that tuning may add.
         state_error: For exact frames, the relative error with which they were stored.
         dt: The bridge's step, if the floor makes it needless to measure that step's error.
+        seconds: How long reading the known frames took.
     """
 
     flow: Equation
@@ -50,6 +52,7 @@ class Problem:
     tolerance: float
     state_error: float = 0.0
     dt: float | None = None
+    seconds: float = 0.0
 
 
 def pose(flow: Equation, known: Tensor, times: np.ndarray, options: Tuning) -> Problem:
@@ -61,6 +64,12 @@ def pose(flow: Equation, known: Tensor, times: np.ndarray, options: Tuning) -> P
         times: Theirs, and then the future ones.
         options: What is stated of the frames, and the tolerance.
     """
+    start = time.perf_counter()
+    problem = _pose(flow, known, times, options)
+    return replace(problem, seconds=time.perf_counter() - start)
+
+
+def _pose(flow: Equation, known: Tensor, times: np.ndarray, options: Tuning) -> Problem:
     status("reading the known frames")
     observations = Observations.of(flow, known, times[: len(known)])
     future = times[len(known) - 1 :]
@@ -99,7 +108,8 @@ def reconsidered(problem: Problem, solution: Tensor, options: Tuning) -> Problem
     flow = problem.flow
     if problem.findings.sampling != "exact" or options.sampling == "exact":
         return problem
-    if flow.grid.tail(solution).max() <= max(TAIL_GROWTH * flow.grid.tail(problem.state).max(), options.tolerance):
+    vouched_for = TAIL_GROWTH * flow.grid.tail(problem.state).max().item()
+    if flow.grid.tail(solution).max() <= max(vouched_for, options.tolerance):
         return problem
     own = Level(flow, problem.times, torch.cat([problem.state[None], solution]))
     ladder = Ladder(flow, problem.sampling, problem.state, own, options.tolerance)

@@ -69,10 +69,11 @@ def refine(
         raise InputError(f"the model has {frames.shape[2]} field(s), and the equation {flow.fields}")
     past = t0 + network.config.spacing * np.arange(1 - frames.shape[1], 1)
     times = np.concatenate([past, t0 + network.offsets(steps)])
-    return [
-        _refine_model(network, known.squeeze(1), flow.select(sample, frames.shape[:1]), times, tuning)
-        for sample, known in enumerate(frames)
-    ]
+    results = []
+    for sample, known in enumerate(frames.squeeze(2)):
+        problem = pose(flow.select(sample, frames.shape[:1]), known, times, tuning)
+        results.append(tune_model(network, known, problem, tuning))
+    return results
 
 
 def refine_frames(flow: Equation, frames: Tensor, times: Times, known: int = 1, **options: Any) -> list[Refinement]:
@@ -115,9 +116,17 @@ def estimate_error(flow: Equation, frames: Tensor, times: Times, known: int = 1,
     return estimates.view(*frames.shape[: -len(flow.field_shape) - 1], -1).to(frames)
 
 
-def _refine_model(network: Forecaster, known: Tensor, flow: Equation, times: np.ndarray, options: Tuning) -> Refinement:
-    start = time.perf_counter()
-    steps = len(times) - len(known)
+def tune_model(network: Forecaster, known: Tensor, problem: Problem, options: Tuning) -> Refinement:
+    """The second half of `refine`, for one trajectory whose history has been read.
+
+    Args:
+        network: The `frozen` model.
+        known: The history (time, [field,] *shape) in float64.
+        problem: What `pose` made of it.
+        options: How to tune.
+    """
+    start = time.perf_counter() - problem.seconds
+    steps = len(problem.times) - 1
     slope: Tensor | float = 1.0
 
     def untuned(problem: Problem) -> TunedModel:
@@ -129,7 +138,7 @@ def _refine_model(network: Forecaster, known: Tensor, flow: Equation, times: np.
         spectra, slope = untuned(problem).spectra(known[None], steps)
         return spectra[0]
 
-    solved = _solve(pose(flow, known, times, options), predict, options)
+    solved = _solve(problem, predict, options)
     model = untuned(solved.problem).changed_by((solved.refined - solved.predicted)[None], slope)
     with torch.no_grad():
         refined = model.spectra(known[None], steps)[0][0]
@@ -208,5 +217,6 @@ def _result(solved: _Solved, prediction: Tensor, refined: Tensor, start: float) 
     flow = problem.flow
     fine = trajectory if flow.grid.shape == problem.sampling.grid.shape else flow.grid.to_physical(refined)
     state = flow.to_field(problem.state.to(refined))
-    fields = (frames.squeeze(1) for frames in (prediction, trajectory, fine))
-    return Refinement(problem.times[1:], *fields, state, flow, report, time.perf_counter() - start)
+    prediction, trajectory, fine = (frames.squeeze(1) for frames in (prediction, trajectory, fine))
+    seconds = time.perf_counter() - start
+    return Refinement(problem.times[1:], prediction, trajectory, fine, state, flow, report, seconds)

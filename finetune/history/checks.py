@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune.history.levels import Level
-from finetune.history.observations import Observations
+from finetune.history.observations import FEWEST_TESTS, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sweeps import Sweep
 from finetune.status import status
@@ -33,11 +33,11 @@ SUSPICIOUS_SHARE = 0.3
 CERTAIN = 100.0
 """The fall in χ² that noise cannot cause: ten standard deviations."""
 LIKELY = 16.0
-"""A value that lowers χ² by this much goes into the error estimate: four standard deviations."""
-WRONG_UNDER_NOISE = 0.03
+"""Four standard deviations. A value that lowers χ² by this much goes into the error estimate."""
+WRONG_WITHOUT_GAIN = 0.03
 """Under noise, a number is wrong if it is `CERTAIN` to be off by this share."""
-GAIN_BIAS = 0.6
-"""And by this times the gain more, since a gain lets noise in, which more damping would remove."""
+WRONG_WITH_GAIN = 0.15
+"""The same for a sweep with a gain, which lets in noise that more damping would remove."""
 ROUNDED = 1e-3
 """A stated number may be off by this share, as people round them."""
 REFIT_UPDATES = 6
@@ -93,8 +93,8 @@ def require_right_numbers(sweep: Sweep, parameters: Parameters, probe: Level, se
     names = [name for name in parameters.stated.values if name not in parameters.fitted]
     cheap = sweep if sweep.level is probe else sweep.but(level=probe)
     patterns = parameters.sensitivities(cheap, names)
-    noisy = settled and sweep.gain < 1
-    if noisy and sweep.fitted:
+    noisy = settled and sweep.fitted and sweep.gain < 1 and len(sweep.observations.tests) >= FEWEST_TESTS
+    if noisy:
         # The fitted first state has absorbed a part of each pattern. A filter from scratch shows how much is left.
         left = parameters.sensitivities(cheap.twin(), names).flatten(1).square().sum(1)
         shares = left * (1 - sweep.observations.missing) / patterns.flatten(1).square().sum(1)
@@ -114,7 +114,8 @@ def require_right_numbers(sweep: Sweep, parameters: Parameters, probe: Level, se
             _refuse(sweep, stated.describe(values))
     if not noisy or best.chi_squared < LIKELY:
         return {}
-    if best.chi_squared > CERTAIN and _departure(stated, best.values) > WRONG_UNDER_NOISE + GAIN_BIAS * sweep.gain:
+    wrong = WRONG_WITH_GAIN if sweep.gain else WRONG_WITHOUT_GAIN
+    if best.chi_squared > CERTAIN and _departure(stated, best.values) > wrong:
         _refuse(sweep, stated.describe(best.values))
     return best.values
 
@@ -135,7 +136,7 @@ def require_explained(sweep: Sweep, flow: Equation, settled: bool) -> None:
     large = _large_scales(sweep)
     products = (large[1:] * large[:-1]).flatten(1).double()
     lasting = products.mean().item() if len(products) else 0.0
-    significant = products.sum().square() > CERTAIN * products.square().sum() * 2**observations.grid.ndim
+    significant = products.sum().square() > LIKELY * products.square().sum() * 2**observations.grid.ndim
     excess = large.square().mean().item() - sweep.misfit**2 / 2**observations.grid.ndim  # over white noise
     allowed = UNEXPLAINED["whole" if whole else "partial"] * _change(sweep)
 

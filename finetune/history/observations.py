@@ -15,6 +15,8 @@ from torch_cfd.grid import Grid
 
 RECENT_FRAMES = 3
 """A method is judged by its misfit at this many of the last frames, when the start is most forgotten."""
+FEWEST_TESTS = 5
+"""Fewer tested frames cannot tell hidden scales or parameters that are right from those that merely fit."""
 FAINTEST_VARIABLE = 1e-12
 """A variable below this share of the largest one counts as absent, and not as a flow in small units."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from finetune.history import checks
 from finetune.history.findings import Findings, Kind
 from finetune.history.levels import Level, finer_grids, on_grid
-from finetune.history.observations import RECENT_FRAMES, Observations
+from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
@@ -37,8 +37,6 @@ MOST_GRADIENTS = 450
 OPENING_GRADIENTS = 18
 """For a fit of the first frames alone, which only shortens the time that the hidden scales take to fall in."""
 FIT_ROUNDS = 4
-FEWEST_TESTS_TO_FIT = 5
-"""Fewer clean frames cannot tell hidden scales that are right from those that merely fit."""
 
 GAINS = (1.0, 0.6, 0.35, 0.2, 0.1, 0.0)
 BETTER = 0.998
@@ -57,6 +55,8 @@ STEP_SHARE = 0.003
 """The time steps' error over an interval, as a share of the misfit."""
 COARSER_WINS = 0.97
 """Of two grids the finer is taken, unless the coarser has at most this share of its misfit."""
+OWN_GRID_LOSES = 0.99
+"""But the frames' own grid is left only for one with at most this share of its misfit."""
 NATIVE = 0.5
 """With at most this share, the frames were computed on the coarser grid, and its own error is part of their flow."""
 PARAMETER_UPDATES = {"cheap": 8, "costly": 1}
@@ -194,12 +194,13 @@ class _Search:
             sweep = sweep.but(level=level)
             sweep = self.explore(sweep, level) if probe is None else self._with_best_parameters(sweep, probe)
             self.native = best.misfit < NATIVE * sweep.misfit
-            # The frames' own grid also wins a draw, unless it is plainly too coarse.
-            on_own_grid = best.level.grid == self.flow.grid and best.misfit < NEARLY_EXACT
-            helped = sweep.misfit < COARSER_WINS * best.misfit
-            if helped or not (on_own_grid or best.misfit < COARSER_WINS * sweep.misfit):
-                best = sweep
-            if not helped and (on_own_grid or probe is not None):
+            if best.level.grid == self.flow.grid:
+                helped = sweep.misfit < OWN_GRID_LOSES * best.misfit
+                best = sweep if helped else best
+            else:
+                helped = sweep.misfit < COARSER_WINS * best.misfit
+                best = best if best.misfit < COARSER_WINS * sweep.misfit else sweep
+            if not helped and (probe is not None or best.misfit < NEARLY_EXACT):
                 break
         return best
 
@@ -263,7 +264,7 @@ class _Search:
         frames = len(observations.frames)
         most = MOST_GRADIENTS
         if sweep.is_clean:
-            if sweep.level.grid == self.flow.grid or len(observations.tests) < FEWEST_TESTS_TO_FIT:
+            if sweep.level.grid == self.flow.grid or len(observations.tests) < FEWEST_TESTS:
                 return 0, 0
             # A frame that is already met to within this grid's own error has nothing to teach.
             met = observations.misfits(sweep.innovations)[2:] < sweep.grid_error

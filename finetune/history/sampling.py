@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class Sampling:
         if not self.points:
             return self.grid.to_physical(spectra)
         fine, sampled = self._holding(spectra.shape[-self.grid.ndim :])
-        return fine.to_physical(spectra)[..., *sampled]
+        return fine.to_physical(spectra)[sampled]
 
     def lift(self, change: Tensor, grid: Grid) -> Tensor:
         """The most likely spectra (..., *modes) on `grid` whose frames are `change` (..., *shape)."""
@@ -48,18 +49,18 @@ class Sampling:
         sees_the_tail = self.points or grid.shape == self.grid.shape
         return ALIASING * tail if sees_the_tail else BACKSCATTER * tail**2
 
-    def _holding(self, spectral_shape: tuple[int, ...]) -> tuple[Grid, tuple[slice, ...]]:
-        """A grid that holds such spectra, and the slices that pick the frames' points from it."""
+    def _holding(self, spectral_shape: tuple[int, ...]) -> tuple[Grid, tuple[Any, ...]]:
+        """A grid that holds such spectra, and the index that picks the frames' points from it."""
         needed = (*(size + 1 for size in spectral_shape[:-1]), 2 * spectral_shape[-1])
         ratios = [math.ceil(points / n) for points, n in zip(needed, self.grid.shape)]
         fine = Grid([ratio * n for ratio, n in zip(ratios, self.grid.shape)], self.grid.length)
-        return fine, tuple(slice(None, None, ratio) for ratio in ratios)
+        return fine, (..., *(slice(None, None, ratio) for ratio in ratios))
 
     def _copied_to_aliases(self, frames: Tensor, grid: Grid) -> Tensor:
         """Give every mode of `grid` the amplitude of the frames' mode that it coincides with."""
         fine, sampled = self._holding(grid.spectral_shape)
         comb = frames.new_zeros((*frames.shape[: -grid.ndim], *fine.shape))
-        comb[..., *sampled] = frames * (math.prod(fine.shape) / math.prod(self.grid.shape))
+        comb[sampled] = frames * (math.prod(fine.shape) / math.prod(self.grid.shape))
         return grid.retain(fine.to_spectral(comb))
 
 

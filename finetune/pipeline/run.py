@@ -73,7 +73,8 @@ def _generate(experiment: Experiment, folder: Path, device: torch.device, overwr
 
 def _train(experiment: Experiment, folder: Path, device: torch.device, overwrite: bool) -> None:
     data = folder / "data.h5"
-    settings = experiment.training | {"held_out": _held_out(experiment), "device": device, "overwrite": overwrite}
+    settings: dict[str, Any] = {"held_out": _held_out(experiment), "device": device, "overwrite": overwrite}
+    settings |= experiment.training
 
     def keep_first_epoch(epoch: int, model: Forecaster) -> None:
         if epoch == 1:

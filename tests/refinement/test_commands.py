@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import pytest
 import xarray
 from helpers import TINY_MODEL, error
 
+import torch_cfd as cfd
 from finetune.pipeline.experiments import EXPERIMENTS, Experiment
 from finetune.settings import Tuning
+from torch_cfd.storage import Dataset
 
 
 @pytest.fixture
@@ -39,9 +42,9 @@ def test_the_three_commands_work_without_paths(run):
 
 def test_failing_to_converge_is_said_every_time(run, paths):
     for _ in range(2):
-        assert "2 of 2 trajectories did not converge" in run(
-            "finetune --optimizer adam --iterations 2", *paths, status=3
-        )
+        printed = run("finetune --optimizer adam --iterations 2", *paths, status=3)
+        assert "2 of 2 trajectories did not converge" in printed
+        assert "Samples 18, 19: all 2 iterations are spent" in printed
 
 
 def test_the_future_in_the_file_plays_no_part(run, paths, dataset, model_folder):
@@ -83,6 +86,49 @@ def test_wrong_physics_and_wrong_paths_are_refused(run, dataset, model_folder):
     assert "no model" in run("finetune --data d.h5", status=1)
     assert "no file" in run("finetune", status=1)
     assert not list(Path().glob("runs/refined*"))
+
+
+@pytest.fixture(scope="module")
+def imperfect(dataset, tmp_path_factory):
+    """The dataset with 1% noise and a fifth of its values missing, in its first four frames."""
+    path = shutil.copy(dataset, tmp_path_factory.mktemp("imperfect") / "data.h5")
+    random = np.random.default_rng(0)
+    with h5py.File(path, "r+") as file:
+        frames = file["vorticity"][:, :4]
+        frames += 0.01 * frames.std() * random.standard_normal(frames.shape)
+        file["vorticity"][:, :4] = np.where(random.random(frames.shape) < 0.2, np.nan, frames)
+    return path
+
+
+def test_imperfect_frames_are_described_and_refined_as_far_as_they_allow(run, imperfect, model_folder):
+    line = f"finetune --samples 1 --effort 0.2 --save-fine --model {model_folder} --data"
+    printed = run(line, imperfect)
+    assert re.search(
+        r"Sample 18: the known frames .* with [\d.]+% noise, with [\d.]+% of their values missing", printed
+    )
+    assert "allow no better than about" in printed and "can be trusted" in printed
+    assert "% noise" in run(line, imperfect)
+    with xarray.open_dataset("runs/refined.h5", engine="h5netcdf") as refined:
+        assert refined.error_after[0] < 2e-3 < refined.solver_error[0]
+        assert 1 / 3 < refined.estimate[0, -1] / refined.error_after[0] < 3
+    run("data-gen import runs/refined-fine/18.npz --plain --out fine.h5")
+    with Dataset("fine.h5") as fine, Dataset("runs/refined.h5") as refined:
+        assert error(cfd.Grid((32, 32)).resample(fine.read(0, 1)), refined.read(0)) < 1e-6
+
+    with h5py.File(shutil.copy(imperfect, "blind.h5"), "r+") as file:
+        file["vorticity"][:, 4:] = 1.0
+    run(line, "blind.h5", "--out", "blind-refined.h5")
+    with h5py.File("runs/refined.h5") as seeing, h5py.File("blind-refined.h5") as blind:
+        assert all(np.array_equal(seeing[name], blind[name]) for name in ("vorticity", "estimate"))
+
+
+def test_fit_prints_and_stores_the_values(run, dataset, model_folder):
+    with h5py.File(shutil.copy(dataset, "d.h5"), "r+") as file:
+        file.attrs["viscosity"] = 1.3e-3
+    printed = run("finetune --data d.h5 --samples 1 --fit viscosity drag forcing --model", model_folder)
+    assert "fitted viscosity 0.001, drag" in printed
+    with h5py.File("runs/refined.h5") as refined:
+        assert (refined["fitted_viscosity"][0], refined["fitted_forcing"][0]) == pytest.approx((1e-3, 1), rel=1e-4)
 
 
 @pytest.mark.parametrize(
