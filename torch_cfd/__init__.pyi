@@ -1,6 +1,7 @@
 from . import diagnostics as diagnostics
 from . import initial as initial
 from . import plots as plots
+from . import shapes as shapes
 from .equations.base import Equation as Equation
 from .equations.linear import Coupled as Coupled
 from .equations.navier_stokes import NavierStokes2D as NavierStokes2D
@@ -19,6 +20,8 @@ from .errors import ResolutionWarning as ResolutionWarning
 from .forcings.base import Force as Force
 from .forcings.base import Forcing as Forcing
 from .forcings.closure import Closure as Closure
+from .forcings.obstacles.penalties import Obstacle as Obstacle
+from .forcings.obstacles.penalties import Sponge as Sponge
 from .forcings.stirring import ConstantPower as ConstantPower
 from .forcings.stirring import RandomRing as RandomRing
 from .forcings.stirring import Reaction as Reaction

@@ -48,8 +48,12 @@ def amount(equation: Equation, field: Tensor, quantity: str) -> Tensor:
 
 
 def report(equation: Equation, field: Tensor) -> dict[str, Tensor]:
-    """The value (...) of each quantity of `equation` for `field`, by name."""
-    return {name: amount(equation, field, name) for name in equation.quantities()}
+    """The value (...) of each quantity of `equation` for `field` by name, and the total force on any obstacles."""
+    values = {name: amount(equation, field, name) for name in equation.quantities()}
+    for part in equation.forcings:
+        for name, value in part.report(equation, field).items():
+            values[name] = values.get(name, 0.0) + value
+    return values
 
 
 def energy(equation: Equation, field: Tensor) -> Tensor:

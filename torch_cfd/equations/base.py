@@ -15,7 +15,7 @@ from torch_cfd.equations.linear import Linear, LinearTerm
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Variable
 from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import Forcing, ForcingLike, Resampled, as_forcings, total_source
+from torch_cfd.forcings.base import Forcing, ForcingLike, as_forcings, total_source
 from torch_cfd.grid import Grid
 from torch_cfd.parameters import Parameter, Parametrised, Selection, broadcasts_to, frozen
 
@@ -120,7 +120,7 @@ class Equation(Fields, Parametrised):
 
     def on(self, grid: Grid) -> Self:
         """The same equation and forcing on `grid`, which is the same box at another resolution."""
-        return self._rebuilt(grid=grid).with_forcing([Resampled(part, self) for part in self.forcings])
+        return self._rebuilt(grid=grid).with_forcing([part.resampled(self) for part in self.forcings])
 
     def select(self, sample: Selection, batch_shape: Sequence[int]) -> Self:
         """The equation of one sample, where parameters or forcings differ by sample.

@@ -78,6 +78,14 @@ class Forcing(Parametrised, ABC):
         """The forcing of `sample` in a batch of `batch_shape`, as in `Equation.select`."""
         return self if self.depends_on_state else Selected(self, sample, tuple(batch_shape))
 
+    def resampled(self, origin: Forced) -> "Forcing":
+        """The forcing of the equation `origin`, for the same equation on another grid."""
+        return Resampled(self, origin)
+
+    def report(self, equation: Forced, fields: Tensor) -> dict[str, Tensor]:
+        """Numbers (...) of its own by name, such as a drag, for `fields` (..., *field_shape) of `equation`."""
+        return {}
+
 
 class NamedForcing(Forcing):
     """A forcing that is a fixed, smooth function of its parameters."""

@@ -19,6 +19,12 @@ PARTS = {
     "random-ring": "torch_cfd:RandomRing",
     "constant-power": "torch_cfd:ConstantPower",
     "reaction": "torch_cfd:Reaction",
+    "obstacle": "torch_cfd:Obstacle",
+    "sponge": "torch_cfd:Sponge",
+    "circle": "torch_cfd.shapes:Circle",
+    "slab": "torch_cfd.shapes:Slab",
+    "polygon": "torch_cfd.shapes:Polygon",
+    "airfoil": "torch_cfd.shapes:Airfoil",
 }
 """Dataclasses that may be a parameter's value. Settings and files hold one as {"kind": name, argument: value, ...}."""
 

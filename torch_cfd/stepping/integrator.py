@@ -18,6 +18,7 @@ from torch_cfd.equations.base import Equation
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.base import flat_batch
+from torch_cfd.forcings.obstacles.fused import Fused
 from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
 from torch_cfd.stepping.exponentials import exponentials
@@ -79,6 +80,8 @@ class Integrator:
         self._example = example
         self._graph_size = GraphSize()
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
+        fused = Fused.of(equation, example) if compiled else None
+        self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
 
     def advance(
         self, state: Tensor, time: float, dt: float, steps: int, every: int | None = None, samples: Samples = None
@@ -96,6 +99,9 @@ class Integrator:
         Returns:
             (row, steps // every, field, *modes).
         """
+        if self._fused is not None:
+            fused, integrator = self._fused
+            return integrator.advance(fused.extended(state), time, dt, steps, every, samples)[:, :, :-1]
         return self._advance(self.term, state, time, dt, steps, every or steps, samples)
 
     @torch.no_grad()
@@ -106,6 +112,11 @@ class Integrator:
 
         Neither has a graph. Unlike `forward_ad.dual_level`, this is safe from several threads at once.
         """
+        if self._fused is not None:
+            fused, integrator = self._fused
+            pair = (fused.extended(state), fused.extended(direction, is_direction=True))
+            end, tangent = integrator.advance_tangent(*pair, time, dt, steps, samples)
+            return end[:, :-1], tangent[:, :-1]
         if not self.has_closure and self._kernel_serves(state):
             both = self._advance(self.term.tangent, torch.cat([state, direction], 1), time, dt, steps, steps, samples)
             end, tangent = both[:, 0].chunk(2, 1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.errors import BlowUpError
+from torch_cfd.forcings.obstacles.penalties import stiffness
 from torch_cfd.parameters import Samples, rows
 from torch_cfd.stepping.integrator import Integrator, decay_rates
 
@@ -16,6 +17,8 @@ FRACTIONS = np.linspace(0, 1, 17)[1:]
 """The modes that are examined, as fractions of the highest."""
 SINGLE_RANGE = (1e-15, 1e15)
 """Speeds need only single precision. States of other sizes are rescaled for it."""
+STIFFNESS_MARGIN = 1.1
+"""Runge–Kutta's stable region is this much narrower between the axes, where a penalty's damping meets advection."""
 
 
 class Stability:
@@ -38,7 +41,8 @@ class Stability:
         """
         limit, relief = self.integrator.stepper.stability
         rates = self._fastest(state, self._directions * self.equation.grid.max_wavenumbers)
-        excess = (rates[..., None] * FRACTIONS - relief * rows(self._damping, samples)).max((1, 2))
+        rates = np.hypot(rates[..., None] * FRACTIONS, STIFFNESS_MARGIN * self._stiffness)
+        excess = (rates - relief * rows(self._damping, samples)).max((1, 2))
         with np.errstate(divide="ignore"):
             return limit / excess.clip(min=0)
 
@@ -67,6 +71,10 @@ class Stability:
             terms = [component * scale for component, scale in zip(components, row) if scale] or [0 * components[0]]
             fastest.append(sum(terms[1:], terms[0]).amax((1, 2)))
         return at_rest + to_numpy(torch.stack(fastest, 1)) * unit
+
+    @cached_property
+    def _stiffness(self) -> float:
+        return stiffness(self.equation.forcings, self.equation.grid)
 
     @cached_property
     def _damping(self) -> np.ndarray:

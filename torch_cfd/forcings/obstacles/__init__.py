@@ -1,0 +1,1 @@
+"""Obstacles, walls and sponges, by volume penalisation."""
