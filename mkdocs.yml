@@ -50,6 +50,7 @@ nav:
       - training.md
       - long-forecasts.md
       - method.md
+      - recovery.md
       - clusters.md
   - Results:
       - results.md
