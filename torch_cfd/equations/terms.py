@@ -13,11 +13,15 @@ from torch_cfd.derivatives import is_tracked
 from torch_cfd.equations.polynomial import Coefficients, traced
 from torch_cfd.equations.wiring import Link, Monomial, Wiring, size_classes
 from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid
+from torch_cfd.grid import Grid, smooth_size
 from torch_cfd.parameters import broadcasts_to
+from torch_cfd.spectra import unaliased_size
 
 Symbols = Mapping[int, Tensor | complex]
 """A linear combination: the Fourier symbol that multiplies each input, by the input's index."""
+
+WIDEST_VECTOR = 8
+"""The most numbers that the CPU kernel works on at once."""
 
 _UNIT_SIGNS = {1: (1.0, 1.0), -1: (-1.0, -1.0), 1j: (-1.0, 1.0), -1j: (1.0, -1.0)}
 """A link's unit on a pair of reals, which `torch.compile` can fuse: i times (a, b) is (−1, 1) times (b, a)."""
@@ -34,12 +38,14 @@ class PolynomialTerm:
         wiring: What is linked to what.
         symbols: The links' real symbols: (*modes) or smaller, or (*batch, 1, *modes) if they differ by sample.
         packed: The CPU kernel's copies of them.
+        padded: False leaves out the padding, for a closure that absorbs the aliases.
     """
 
     grid: Grid
     wiring: Wiring
     symbols: list[Tensor]
     packed: dict[torch.dtype, Tensor] = field(default_factory=dict, repr=False)
+    padded: bool = True
 
     @classmethod
     def of(
@@ -49,6 +55,7 @@ class PolynomialTerm:
         products: Callable[..., Sequence[Any]],
         tendencies: Sequence[Symbols],
         alike: Sequence[Sequence[int]] = (),
+        magnitude: Sequence[int] = (),
     ) -> Self:
         """Describe a term. Burgers' −∂x(u²)/2 is `of(grid, [{0: 1}], lambda u: [u * u], [{0: -0.5j * k}])`.
 
@@ -60,6 +67,7 @@ class PolynomialTerm:
             tendencies: For each field, a map from a product's index to its symbol in ∂t of that field.
             alike: Groups of fields that are alike in size, such as a velocity's components. The CPU kernel
                 transforms these in pairs, which is faster but shares their rounding errors.
+            magnitude: Multiplies every product by the Euclidean norm of these factors, as an eddy viscosity does.
         """
         polynomials = traced(products, len(factors))
         _require_indices(factors, len(tendencies), "field")
@@ -67,9 +75,13 @@ class PolynomialTerm:
         gathered = [_checked_symbols(grid, row) for row in factors]
         scattered = _by_source([_checked_symbols(grid, row) for row in tendencies], len(polynomials))
         live = list(_live_products(grid, polynomials, gathered, scattered))
-        used = sorted({factor for polynomial, _ in live for monomial in polynomial for factor in monomial})
+        in_norm = [factor for factor in magnitude if gathered[factor]]
+        if magnitude and not in_norm:
+            return cls.zero(grid, len(tendencies))
+        used = sorted({*in_norm, *(factor for polynomial, _ in live for monomial in polynomial for factor in monomial)})
+        norm = tuple(map(used.index, in_norm))
         monomials = [
-            Monomial(product, float(coefficient), tuple(map(used.index, monomial)))
+            Monomial(product, float(coefficient), tuple(map(used.index, monomial)), norm, 1 if norm else 0)
             for product, (polynomial, _) in enumerate(live)
             for monomial, coefficient in polynomial.items()
         ]
@@ -90,6 +102,22 @@ class PolynomialTerm:
     def zero(cls, grid: Grid, fields: int) -> Self:
         """N = 0 for this many fields."""
         return cls(grid, Wiring(fields, (), (), (), (), ()), [])
+
+    def __add__(self, other: "PolynomialTerm") -> "PolynomialTerm":
+        """The sum of two terms on the same grid and fields."""
+        wiring = self.wiring.joined(other.wiring, len(self.symbols))
+        return PolynomialTerm(self.grid, wiring, self.symbols + other.symbols, padded=self.padded and other.padded)
+
+    @cached_property
+    def points(self) -> tuple[int, ...]:
+        """The points per axis on which the products are formed. The kernel may take more where that changes nothing."""
+        tops = self.grid.max_modes
+        needed = [unaliased_size(top, self.wiring.degree) if self.padded else 0 for top in tops]
+        if self.padded and not self.wiring.has_magnitudes:
+            return tuple(needed)
+        # Aliases depend on the points, so every path takes ones that the kernel can serve in either precision.
+        filled = [2 * WIDEST_VECTOR * math.ceil((top + 1) / WIDEST_VECTOR) for top in tops]
+        return tuple(smooth_size(max(sizes), WIDEST_VECTOR) for sizes in zip(needed, filled))
 
     @cached_property
     def tracked(self) -> bool:
@@ -124,17 +152,22 @@ class PolynomialTerm:
         wiring = self.wiring
         if not wiring.products:
             return torch.zeros_like
-        padded = grid.padded_for(wiring.degree)
+        padded = Grid([smooth_size(size) for size in self.points], grid.length)
         axis = -grid.ndim - 1
         gather = self._linear_map(wiring.gather, wiring.factors, like)
         scatter = self._linear_map(wiring.scatter, wiring.fields, like)
+
+        magnitudes = {monomial.magnitude for monomial in wiring.monomials if monomial.power}
 
         def evaluate(state: Tensor) -> Tensor:
             factors = padded.to_physical(gather(state)).split(1, axis) if wiring.factors else ()
             point_shape = (*state.shape[:axis], 1, *padded.shape)
             terms = []
-            for product, coefficient, indices in wiring.monomials:
+            norms = {indices: _norm([factors[index] for index in indices]) for indices in magnitudes}
+            for product, coefficient, indices, magnitude, power in wiring.monomials:
                 values = [factors[index] for index in indices] or [state.real.new_ones(point_shape)]
+                if power:
+                    values.append(norms[magnitude] if power == 1 else norms[magnitude] ** power)
                 terms.append((product, math.prod(values[1:], start=coefficient * values[0])))
             products = _joined_sums(terms, wiring.products, axis)
             return scatter(grid.retain(padded.to_spectral(products)))
@@ -167,6 +200,12 @@ class QuadraticTerm(PolynomialTerm):
                 f"a QuadraticTerm's products must be quadratic, but one has degree {self.wiring.degree}; "
                 "PolynomialTerm.of takes the same arguments and any degree"
             )
+
+
+def _norm(components: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm at each point. Its floor keeps the derivatives finite where all components vanish."""
+    squares = [component.square() for component in components]
+    return sum(squares[1:], squares[0]).clamp(min=torch.finfo(squares[0].dtype).tiny).sqrt()
 
 
 def _joined_sums(terms: Sequence[tuple[int, Tensor]], count: int, axis: int) -> Tensor:

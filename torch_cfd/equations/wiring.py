@@ -17,11 +17,17 @@ class Link(NamedTuple):
 
 
 class Monomial(NamedTuple):
-    """product += coefficient × the listed factors, point by point. A factor repeats for a power."""
+    """product += coefficient × the listed factors, point by point. A factor repeats for a power.
+
+    An eddy viscosity also multiplies by a `power` of the `magnitude`, the Euclidean norm of some factors. The
+    derivative of such a term is a sum of such terms.
+    """
 
     product: int
     coefficient: float
     factors: tuple[int, ...]
+    magnitude: tuple[int, ...] = ()
+    power: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,15 +62,42 @@ class Wiring:
 
     @cached_property
     def degree(self) -> int:
-        """The highest number of factors in a monomial."""
-        return max((len(monomial.factors) for monomial in self.monomials), default=0)
+        """The highest degree of a monomial, in which a magnitude counts as a factor."""
+        return max((len(monomial.factors) + monomial.power for monomial in self.monomials), default=0)
+
+    @cached_property
+    def has_magnitudes(self) -> bool:
+        """Whether any monomial is multiplied by a magnitude, and so is no polynomial."""
+        return any(monomial.power for monomial in self.monomials)
+
+    def joined(self, other: "Wiring", symbols: int) -> "Wiring":
+        """The sum with the term `other`, whose symbols follow this many `symbols` of this one."""
+
+        def relinked(links: Iterable[Link]) -> list[Link]:
+            return [link._replace(symbol=link.symbol + symbols) for link in links]
+
+        def moved(indices: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(index + self.factors for index in indices)
+
+        monomials = tuple(
+            Monomial(product + self.products, coefficient, moved(factors), moved(magnitude), power)
+            for product, coefficient, factors, magnitude, power in other.monomials
+        )
+        return Wiring(
+            fields=self.fields,
+            gather=self.gather + _shifted(relinked(other.gather), self.factors, 0),
+            monomials=self.monomials + monomials,
+            scatter=self.scatter + _shifted(relinked(other.scatter), 0, self.products),
+            factor_kinds=_joined_kinds(self.factor_kinds, other.factor_kinds),
+            cotangent_kinds=_joined_kinds(self.cotangent_kinds, other.cotangent_kinds),
+        )
 
     @cached_property
     def tangent(self) -> "Wiring":
         """(u, δ) ↦ (N(u), N′(u) δ), on twice the fields."""
         derivatives = [
-            Monomial(monomial.product + self.products, monomial.coefficient, (*kept, varied + self.factors))
-            for monomial, kept, varied in self._product_rule()
+            partial._replace(product=partial.product + self.products, factors=(*partial.factors, varied + self.factors))
+            for partial, varied in self._product_rule()
         ]
         return Wiring(
             fields=2 * self.fields,
@@ -79,8 +112,8 @@ class Wiring:
     def adjoint(self) -> "Wiring":
         """g ↦ N′(u)ᵀ g in the L² inner product, with u as the base state."""
         derivatives = [
-            Monomial(varied, monomial.coefficient, (*kept, monomial.product + self.factors))
-            for monomial, kept, varied in self._product_rule()
+            partial._replace(product=varied, factors=(*partial.factors, partial.product + self.factors))
+            for partial, varied in self._product_rule()
         ]
         from_base = _shifted(self.gather, 0, self.fields)
         from_cotangent = _shifted(_transposed(self.scatter), self.factors, 0)
@@ -93,11 +126,14 @@ class Wiring:
             cotangent_kinds=self.factor_kinds,
         )
 
-    def _product_rule(self) -> Iterator[tuple[Monomial, tuple[int, ...], int]]:
-        """Each monomial once for each of its factors: the factors that are kept, and the one that is varied."""
+    def _product_rule(self) -> Iterator[tuple[Monomial, int]]:
+        """The terms of each monomial's partial derivatives, each with the factor that is varied."""
         for monomial in self.monomials:
             for place, varied in enumerate(monomial.factors):
-                yield monomial, monomial.factors[:place] + monomial.factors[place + 1 :], varied
+                yield monomial._replace(factors=monomial.factors[:place] + monomial.factors[place + 1 :]), varied
+            lowered = monomial._replace(coefficient=monomial.coefficient * monomial.power, power=monomial.power - 2)
+            for varied in monomial.magnitude:
+                yield lowered._replace(factors=(*monomial.factors, varied)), varied
 
 
 SIZE_RATIO = 16
@@ -120,10 +156,10 @@ def _joined_kinds(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int,
 
 
 def _merged(monomials: Iterable[Monomial]) -> tuple[Monomial, ...]:
-    totals: dict[tuple[int, tuple[int, ...]], float] = defaultdict(float)
+    totals: dict[Monomial, float] = defaultdict(float)
     for monomial in monomials:
-        totals[monomial.product, monomial.factors] += monomial.coefficient
-    return tuple(Monomial(product, total, factors) for (product, factors), total in totals.items() if total)
+        totals[monomial._replace(coefficient=1.0)] += monomial.coefficient
+    return tuple(monomial._replace(coefficient=total) for monomial, total in totals.items() if total)
 
 
 def _shifted(links: Iterable[Link], targets: int, sources: int) -> tuple[Link, ...]:

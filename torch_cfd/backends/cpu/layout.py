@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torch_cfd.spectra import smooth_size, spectral_shape, unaliased_size
+from torch_cfd.spectra import smooth_size, spectral_shape
 
 VECTOR_BYTES = 32
 """The width of an AVX register. LLVM splits vectors on processors with narrower ones."""
@@ -26,12 +26,12 @@ class Layout:
     Attributes:
         max_modes: The grid's highest mode on each axis.
         itemsize: 4 for float32, or 8 for float64.
-        degree: That of the products, which sets the padding.
+        least_points: What the products need on each axis.
     """
 
     max_modes: tuple[int, ...]
     itemsize: int
-    degree: int
+    least_points: tuple[int, ...]
 
     @cached_property
     def lanes(self) -> int:
@@ -61,8 +61,8 @@ class Layout:
 
     @cached_property
     def points(self) -> tuple[int, ...]:
-        """The padded size of each of `modes`: free of aliasing, and in whole vectors."""
-        *others, last = (unaliased_size(top, self.degree) for top in self.max_modes)
+        """The padded size of each of `modes`: what the products need, in whole vectors."""
+        *others, last = self.least_points
         last = smooth_size(max(last, 2 * self.blocks * self.lanes))
         if not others:
             return (self.lanes, last)

@@ -51,7 +51,7 @@ def march(
     if tangent is not None:
         frames = march(term.tangent, tableau, torch.cat([primal, tangent], 1), forcing, steps, every)
         return make_dual(*(half.contiguous() for half in frames.chunk(2, 2)))
-    layout = _layout(term.grid.max_modes, state.itemsize // 2, max(term.wiring.degree, 2))
+    layout = _layout(term.grid.max_modes, state.itemsize // 2, term.points)
     if term.grid.ndim > 1:
         return _Run(layout, term, tableau, steps, every)(state, forcing)
     tableau = Tableau(tableau.pattern, _fold(tableau.weights, 1, layout.lanes), tableau.coupled)

@@ -143,9 +143,13 @@ def _product(code: Function, wiring: Wiring, product: int, factors: dict[int, Va
     """One product from the factors' values at a point."""
 
     def value(monomial: Monomial) -> Value:
-        if not monomial.factors:
+        values = [factors[index] for index in monomial.factors]
+        if monomial.power:  # LLVM keeps one copy of a root or a quotient that is written several times
+            norm = code.norm([factors[index] for index in monomial.magnitude])
+            values = [norm if monomial.power > 0 else code.constant(1.0) / norm] * abs(monomial.power) + values
+        if not values:
             return code.constant(monomial.coefficient)
-        first, *others = (factors[index] for index in monomial.factors)
+        first, *others = values
         return reduce(operator.mul, others, first * monomial.coefficient)
 
     terms = [value(monomial) for monomial in sorted(wiring.monomials) if monomial.product == product]

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from torch_cfd.backends.cpu.layout import VECTOR_BYTES
@@ -41,6 +42,9 @@ class Value:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+    def __truediv__(self, other: Value) -> Value:
+        return self._apply("div", other)
 
     def __floordiv__(self, other: Value | int) -> Value:
         return self._apply("udiv", other)
@@ -229,6 +233,18 @@ class Function:
     def constant(self, number: float) -> Value:
         """A vector with `number` in every lane."""
         return Value(self.builder, _raw(number, self.module.vector))
+
+    def norm(self, components: Sequence[Value]) -> Value:
+        """The Euclidean norm of vectors, lane by lane. It is never 0, so that it can divide."""
+        vector = self.module.vector
+        is_single = vector.element == ir.FloatType()
+        name = f"llvm.sqrt.v{vector.count}f{32 if is_single else 64}"
+        root = self.module.raw.globals.get(name) or ir.Function(
+            self.module.raw, ir.FunctionType(vector, [vector]), name
+        )
+        floor = self.constant(float(np.finfo(np.float32 if is_single else np.float64).tiny))
+        squares = sum((component * component for component in components), floor)
+        return Value(self.builder, self.builder.call(root, [squares.raw]))
 
     def sum(self, terms: Sequence[Complex]) -> Complex:
         """The sum of `terms`, from left to right, or zero."""
