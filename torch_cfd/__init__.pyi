@@ -1,3 +1,4 @@
+from . import closures as closures
 from . import diagnostics as diagnostics
 from . import initial as initial
 from . import plots as plots

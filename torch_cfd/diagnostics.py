@@ -92,7 +92,7 @@ def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str =
         Closures add their own term, "closure".
     """
     state = equation.to_state(field)
-    closures = [part for part in equation.forcings if part.is_closure]
+    closures = equation.closures
     drivers = [part for part in equation.forcings if not part.is_closure]
     tendencies = {
         "injection": total_source(drivers, equation, time, state),
@@ -117,9 +117,19 @@ def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[T
         The shells' wavenumbers (shell,), and the fluxes (..., shell) for `field`.
     """
     state = equation.to_state(field)
+    wavenumbers, transfer = shell_rates(equation, state, quadratic_tendency(equation, state), quantity)
+    return wavenumbers, -transfer.cumsum(-1)
+
+
+def shell_rates(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) -> tuple[Tensor, Tensor]:
+    """The rate at which a `tendency` of `state`, both spectra, adds a quadratic `quantity` of `equation` to each shell.
+
+    Returns:
+        The shells' wavenumbers (shell,), and the rates (..., shell).
+    """
     shells = _shells(equation.grid, equation.grid.wavenumber_squared())
-    transfer = shells.sum(_rate_by_mode(equation, state, quadratic_tendency(equation, state), quantity))
-    return shells.centres.to(field), -transfer.cumsum(-1)
+    rates = shells.sum(_rate_by_mode(equation, state, tendency, quantity))
+    return shells.centres.to(rates), rates
 
 
 def pdf(values: Tensor, points: Tensor, dims: int = 2) -> Tensor:
@@ -222,7 +232,7 @@ def _rate(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) ->
 
 
 def _linear_tendency(equation: Equation, state: Tensor) -> Tensor:
-    symbols, coupled = equation.linear_term()
+    symbols, coupled = equation.unclosed().linear_term()
     return applied(symbols.to(state), coupled, state, equation.grid.ndim)
 
 

@@ -31,12 +31,14 @@ class Equation(Fields, Parametrised):
     Attributes:
         grid: The box and its resolution. `on` changes it.
         forcing: f, in any form that `as_forcings` takes.
+        closure: A model of the scales that the grid lacks. Only a subclass of `closures.Closed` has one.
         quadratic: A term set by the constructor, in place of a `polynomial` method.
         dimensions: The numbers of axes that the equation is defined for.
     """
 
     grid: Grid
     forcing: ForcingLike = None
+    closure: Any = None
     quadratic: PolynomialTerm | None = None
     dimensions: ClassVar[tuple[int, ...]] = (1, 2, 3)
     _not_parameters = ("grid", "forcing")
@@ -107,6 +109,20 @@ class Equation(Fields, Parametrised):
     def forcings(self) -> list[Forcing]:
         """The parts of `forcing`."""
         return as_forcings(self.forcing)
+
+    @property
+    def closures(self) -> list[Forcing]:
+        """Every closure, whether it was given as `closure` or in `forcing`."""
+        return [part for part in self.forcings if part.is_closure]
+
+    @property
+    def stepped_closures(self) -> list[Forcing]:
+        """The parts of `closure` that neither `linear_term` nor `polynomial_term` holds."""
+        return []
+
+    def unclosed(self) -> Self:
+        """The same equation without its `closure`."""
+        return self
 
     def source(self, time: float, state: Tensor) -> Tensor:
         """The whole forcing's part of ∂t `state` (..., field, *modes) at `time`."""

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd.equations.base import Equation, Parameter
+from torch_cfd.closures.closed import Closed
+from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm, Symbols
 from torch_cfd.equations.variables import Quantity, Variable
@@ -21,7 +22,7 @@ from torch_cfd.operators import solenoidal, velocity_symbols
 
 
 @dataclass(eq=False)
-class Incompressible(Equation):
+class Incompressible(Closed):
     """What both forms share.
 
     Args:
@@ -35,6 +36,7 @@ class Incompressible(Equation):
         mean_flow: A uniform velocity that carries the flow and the scalars along.
         diffusivities: One κ per passive scalar, ∂t θ + u·∇θ = κ Δθ + f. The scalars follow the
             flow's fields on the field axis.
+        closure: A model from `torch_cfd.closures`, a module or function of the fields, or a list of these.
     """
 
     grid: Grid
@@ -47,11 +49,13 @@ class Incompressible(Equation):
     beta: Parameter = 0.0
     mean_flow: Sequence[Parameter] = ()
     diffusivities: Sequence[Parameter] = ()
+    closure: Any = None
 
     parameter_axes: ClassVar[Mapping[str, int]] = {"mean_flow": 1, "diffusivities": 1}
 
     def __post_init__(self) -> None:
         self.linear()  # refuses bad parameters at once
+        self.require_fitting_closure()
 
     @property
     def unknowns(self) -> tuple[Variable, ...]:
@@ -87,6 +91,8 @@ class Incompressible(Equation):
 
     def symmetries(self) -> list[Symmetry]:
         """Every mirror and exchange of axes along which neither the mean flow nor a Rossby wave runs."""
+        if self.has_own_closure:
+            return []
         directed = {axis for axis, speed in enumerate(self.mean_flow) if _is_set(speed)}
         if _is_set(self.beta):
             directed.add(0)

@@ -257,5 +257,6 @@ def decay_rates(linear: Tensor, coupled: bool) -> Tensor:
 
 
 def quadratic_tendency(equation: Equation, state: Tensor) -> Tensor:
-    """N(`state`) of `equation`, whatever its degree, for states (..., field, *modes)."""
-    return Integrator(equation.with_forcing(None), state).nonlinear(flat_batch(equation, state)).view(state.shape)
+    """N(`state`) of `equation`, whatever its degree and without a closure, for states (..., field, *modes)."""
+    equation = equation.unclosed().with_forcing(None)
+    return Integrator(equation, state).nonlinear(flat_batch(equation, state)).view(state.shape)

@@ -84,7 +84,7 @@ def solve(
             watch = TailWatch(equation, flat_batch(equation, state))
             result = _assemble(equation, trajectory(integrator, state, times, dt, t0, tolerance, report), result, watch)
         message = resolution_warning(watch.largest())
-        if message:
+        if message and equation.closure is None:  # a closure stands for what the grid lacks
             warnings.warn(message, ResolutionWarning, stacklevel=2)
     result = result.view(*batch_shape, *result.shape[1:])
     return result.numpy() if wants_array else result

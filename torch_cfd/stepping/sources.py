@@ -42,7 +42,7 @@ class Sources:
         self.batch_shape = example.shape[: -equation.grid.ndim - 1]
         forcings = equation.forcings
         self.timed = [part for part in forcings if part.depends_on_time and not part.depends_on_state]
-        self.closures = [part for part in forcings if part.depends_on_state]
+        self.closures = [part for part in forcings if part.depends_on_state] + equation.stepped_closures
         if equation.has_nonlinear:
             self.closures.append(_OwnTerm(equation))
         steady = [part for part in forcings if not (part.depends_on_time or part.depends_on_state)]

@@ -1,0 +1,17 @@
+from .base import KernelClosure as KernelClosure
+from .base import OnSpectra as OnSpectra
+from .closed import Closed as Closed
+from .damping import ShellDamping as ShellDamping
+from .damping import SpectralViscosity as SpectralViscosity
+from .dynamic import DynamicLeith as DynamicLeith
+from .dynamic import DynamicSmagorinsky as DynamicSmagorinsky
+from .eddy_viscosity import Leith as Leith
+from .eddy_viscosity import Smagorinsky as Smagorinsky
+from .filters import BoxFilter as BoxFilter
+from .filters import Filter as Filter
+from .filters import GaussianFilter as GaussianFilter
+from .filters import SharpFilter as SharpFilter
+from .gradient_model import GradientModel as GradientModel
+from .subgrid import modelled_term as modelled_term
+from .subgrid import subgrid_term as subgrid_term
+from .subgrid import subgrid_transfer as subgrid_transfer
