@@ -27,6 +27,9 @@ class NamedClosure(NamedForcing):
     def is_closure(self) -> bool:
         return True
 
+    def resampled(self, origin: Any) -> Forcing:
+        return self
+
     def require_fit(self, equation: Equation) -> None:
         """Raise unless the parameters are valid, and the model is defined for `equation`."""
 

@@ -13,7 +13,7 @@ from torch_cfd.derivatives import under_torch_func
 from torch_cfd.equations.base import Equation
 from torch_cfd.equations.linear import LinearTerm
 from torch_cfd.equations.terms import PolynomialTerm
-from torch_cfd.forcings.base import Forcing, Resampled
+from torch_cfd.forcings.base import Forcing
 from torch_cfd.grid import Grid
 from torch_cfd.parameters import Selection, frozen
 
@@ -66,8 +66,7 @@ class Closed(Equation):
         moved = super().on(grid)
         if not self.has_own_closure:
             return moved
-        parts = as_closures(self.closure)
-        return moved.with_closure([part if isinstance(part, NamedClosure) else Resampled(part, self) for part in parts])
+        return moved.with_closure([part.resampled(self) for part in as_closures(self.closure)])
 
     def select(self, sample: Selection, batch_shape: Sequence[int]) -> Self:
         parts = [part.select(sample, batch_shape) for part in as_closures(self.closure)]

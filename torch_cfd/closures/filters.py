@@ -80,5 +80,5 @@ class BoxFilter(Filter):
         return torch.sinc(phase / (2 * math.pi))
 
 
-FILTERS = {"sharp": SharpFilter, "gaussian": GaussianFilter, "box": BoxFilter}
+FILTERS: dict[str, type[Filter]] = {"sharp": SharpFilter, "gaussian": GaussianFilter, "box": BoxFilter}
 """The filters under the names that `data-gen --filter` takes."""

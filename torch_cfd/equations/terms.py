@@ -164,11 +164,11 @@ class PolynomialTerm:
             point_shape = (*state.shape[:axis], 1, *padded.shape)
             terms = []
             norms = {indices: _norm([factors[index] for index in indices]) for indices in magnitudes}
-            for product, coefficient, indices, magnitude, power in wiring.monomials:
-                values = [factors[index] for index in indices] or [state.real.new_ones(point_shape)]
-                if power:
-                    values.append(norms[magnitude] if power == 1 else norms[magnitude] ** power)
-                terms.append((product, math.prod(values[1:], start=coefficient * values[0])))
+            for monomial in wiring.monomials:
+                values = [factors[index] for index in monomial.factors] or [state.real.new_ones(point_shape)]
+                if monomial.power:
+                    values.append(norms[monomial.magnitude] ** monomial.power)
+                terms.append((monomial.product, math.prod(values[1:], start=monomial.coefficient * values[0])))
             products = _joined_sums(terms, wiring.products, axis)
             return scatter(grid.retain(padded.to_spectral(products)))
 

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Link(NamedTuple):
@@ -16,7 +16,8 @@ class Link(NamedTuple):
     symbol: int
 
 
-class Monomial(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Monomial:
     """product += coefficient × the listed factors, point by point. A factor repeats for a power.
 
     An eddy viscosity also multiplies by a `power` of the `magnitude`, the Euclidean norm of some factors. The
@@ -28,6 +29,9 @@ class Monomial(NamedTuple):
     factors: tuple[int, ...]
     magnitude: tuple[int, ...] = ()
     power: int = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.product, self.coefficient, self.factors))
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,10 @@ class Wiring:
             return tuple(index + self.factors for index in indices)
 
         monomials = tuple(
-            Monomial(product + self.products, coefficient, moved(factors), moved(magnitude), power)
-            for product, coefficient, factors, magnitude, power in other.monomials
+            replace(
+                old, product=old.product + self.products, factors=moved(old.factors), magnitude=moved(old.magnitude)
+            )
+            for old in other.monomials
         )
         return Wiring(
             fields=self.fields,
@@ -96,7 +102,7 @@ class Wiring:
     def tangent(self) -> "Wiring":
         """(u, δ) ↦ (N(u), N′(u) δ), on twice the fields."""
         derivatives = [
-            partial._replace(product=partial.product + self.products, factors=(*partial.factors, varied + self.factors))
+            replace(partial, product=partial.product + self.products, factors=(*partial.factors, varied + self.factors))
             for partial, varied in self._product_rule()
         ]
         return Wiring(
@@ -112,7 +118,7 @@ class Wiring:
     def adjoint(self) -> "Wiring":
         """g ↦ N′(u)ᵀ g in the L² inner product, with u as the base state."""
         derivatives = [
-            partial._replace(product=varied, factors=(*partial.factors, partial.product + self.factors))
+            replace(partial, product=varied, factors=(*partial.factors, partial.product + self.factors))
             for partial, varied in self._product_rule()
         ]
         from_base = _shifted(self.gather, 0, self.fields)
@@ -130,10 +136,10 @@ class Wiring:
         """The terms of each monomial's partial derivatives, each with the factor that is varied."""
         for monomial in self.monomials:
             for place, varied in enumerate(monomial.factors):
-                yield monomial._replace(factors=monomial.factors[:place] + monomial.factors[place + 1 :]), varied
-            lowered = monomial._replace(coefficient=monomial.coefficient * monomial.power, power=monomial.power - 2)
+                yield replace(monomial, factors=monomial.factors[:place] + monomial.factors[place + 1 :]), varied
+            lowered = replace(monomial, coefficient=monomial.coefficient * monomial.power, power=monomial.power - 2)
             for varied in monomial.magnitude:
-                yield lowered._replace(factors=(*monomial.factors, varied)), varied
+                yield replace(lowered, factors=(*monomial.factors, varied)), varied
 
 
 SIZE_RATIO = 16
@@ -158,8 +164,8 @@ def _joined_kinds(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int,
 def _merged(monomials: Iterable[Monomial]) -> tuple[Monomial, ...]:
     totals: dict[Monomial, float] = defaultdict(float)
     for monomial in monomials:
-        totals[monomial._replace(coefficient=1.0)] += monomial.coefficient
-    return tuple(monomial._replace(coefficient=total) for monomial, total in totals.items() if total)
+        totals[replace(monomial, coefficient=1.0)] += monomial.coefficient
+    return tuple(replace(monomial, coefficient=total) for monomial, total in totals.items() if total)
 
 
 def _shifted(links: Iterable[Link], targets: int, sources: int) -> tuple[Link, ...]:
