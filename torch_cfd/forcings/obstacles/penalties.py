@@ -18,7 +18,7 @@ from torch_cfd.kinematics import mean_flow_of, velocity_of
 from torch_cfd.parameters import Parameter, Selection
 from torch_cfd.shapes import Shape, as_numbers, as_positive
 
-EDGE_CROSSINGS = 0.5
+EDGE_CROSSINGS = 0.25
 """A fitted permeability is at most this share of the time that the flow takes to cross an edge."""
 FORCE_NAMES = ("drag", "lift", "side force")
 
