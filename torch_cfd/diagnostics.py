@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation
-from torch_cfd.equations.linear import applied
+from torch_cfd.equations.linear import LinearTerm, applied
 from torch_cfd.equations.variables import Quantity
 from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import total_source
+from torch_cfd.forcings.base import summed, total_source
 from torch_cfd.grid import Grid
 from torch_cfd.operators import gradient
 from torch_cfd.shells import Shells
@@ -88,16 +88,19 @@ def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str =
     """The terms (...) of d(`quantity`)/dt for `field` at one `time`.
 
     Returns:
-        The terms of "injection" − "dissipation" + "transfer", which come from the forcing, L and N of `equation`.
+        The terms of "injection" − "dissipation" + "transfer". They come from all that drives `equation` (the
+        forcing, its `constant_part`, and a background state in L), from its `dissipative_part`, and from N.
         Closures add their own term, "closure".
     """
     state = equation.to_state(field)
     closures = equation.closures
     drivers = [part for part in equation.forcings if not part.is_closure]
+    damping = _damping(equation, state)
+    background = _linear_tendency(equation, equation.unclosed().linear_term(), state) - damping
     tendencies = {
-        "injection": total_source(drivers, equation, time, state),
-        "dissipation": -_linear_tendency(equation, state),
-        "transfer": quadratic_tendency(equation, state),
+        "injection": total_source(drivers, equation, time, state) + _constant(equation, state) + background,
+        "dissipation": -damping,
+        "transfer": _transfer(equation, state),
     }
     if closures:
         tendencies["closure"] = total_source(closures, equation, time, state)
@@ -105,9 +108,9 @@ def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str =
 
 
 def dissipation(equation: Equation, field: Tensor, quantity: str = "energy") -> Tensor:
-    """The rate (...) at which L of `equation`, such as viscosity and drag, removes `quantity` from `field`."""
+    """The rate (...) at which the `dissipative_part` of `equation` removes `quantity` from `field`."""
     state = equation.to_state(field)
-    return -_rate(equation, state, _linear_tendency(equation, state), quantity)
+    return -_rate(equation, state, _damping(equation, state), quantity)
 
 
 def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:
@@ -117,7 +120,7 @@ def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[T
         The shells' wavenumbers (shell,), and the fluxes (..., shell) for `field`.
     """
     state = equation.to_state(field)
-    wavenumbers, transfer = shell_rates(equation, state, quadratic_tendency(equation, state), quantity)
+    wavenumbers, transfer = shell_rates(equation, state, _transfer(equation, state), quantity)
     return wavenumbers, -transfer.cumsum(-1)
 
 
@@ -231,9 +234,21 @@ def _rate(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) ->
     return (sensitivity * change).flatten(-len(equation.field_shape)).sum(-1)
 
 
-def _linear_tendency(equation: Equation, state: Tensor) -> Tensor:
-    symbols, coupled = equation.unclosed().linear_term()
-    return applied(symbols.to(state), coupled, state, equation.grid.ndim)
+def _linear_tendency(equation: Equation, term: LinearTerm, state: Tensor) -> Tensor:
+    return applied(term.symbols.to(state), term.coupled, state, equation.grid.ndim)
+
+
+def _damping(equation: Equation, state: Tensor) -> Tensor:
+    return _linear_tendency(equation, LinearTerm.of(equation.grid, equation.unclosed().dissipative_part()), state)
+
+
+def _constant(equation: Equation, state: Tensor) -> Tensor:
+    constant = equation.constant_part()
+    return summed([] if constant is None else [constant], equation, state)
+
+
+def _transfer(equation: Equation, state: Tensor) -> Tensor:
+    return quadratic_tendency(equation, state) - _constant(equation, state)
 
 
 def _shells(grid: Grid, squared: Tensor) -> Shells:

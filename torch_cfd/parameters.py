@@ -119,6 +119,11 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(size in (1, full) for size, full in zip(shape[::-1], target[::-1]))
 
 
+def is_set(parameter: Parameter) -> bool:
+    """Whether a term with this `parameter` is needed. A tensor of zeros may still have a gradient."""
+    return isinstance(parameter, Tensor) or bool(np.any(parameter))
+
+
 def frozen(value: Any) -> Any:
     """A comparable record of plain numbers, texts and lists of them.
 

@@ -48,6 +48,18 @@ class Equation(Fields, Parametrised):
         """L: a symbol that broadcasts to a state, a list with each field's symbol, or a `Coupled` matrix."""
         return 0.0
 
+    def dissipative_part(self) -> Linear:
+        """The part of L that budgets count as dissipation, by default all. The rest counts as injection."""
+        return self.linear()
+
+    def constant_part(self) -> Tensor | None:
+        """A constant term of the equation itself, which stays when the forcing changes.
+
+        Returns:
+            Its spectrum for the first fields, (*batch, field, *modes), or None.
+        """
+        return None
+
     def polynomial(self) -> PolynomialTerm | None:
         """The part of N that is a polynomial of the fields and their derivatives. It runs in the CPU kernel."""
         return None
@@ -104,6 +116,15 @@ class Equation(Fields, Parametrised):
         if not all(math.isfinite(number) and (signed or number >= 0) for number in tensor.flatten().tolist()):
             raise InputError(f"{name} must be finite{'' if signed else ' and not negative'}; got {tensor.tolist()}")
         return tensor.reshape((*tensor.shape, *[1] * (self.grid.ndim + 1)))
+
+    def each_coefficient(
+        self, values: Sequence[Parameter], name: str, count: int | None = None, signed: bool = False
+    ) -> list[Tensor]:
+        """`coefficient` of each of several `values`, which must number `count` if that is given."""
+        is_listed = isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0
+        if not is_listed or count not in (None, len(values)):
+            raise InputError(f"{name} must be a list of {count or 'some'} values; got {values}")
+        return [self.coefficient(value, name, signed) for value in values]
 
     @property
     def forcings(self) -> list[Forcing]:

@@ -23,7 +23,7 @@ class Varying(NamedTuple):
 
 
 class Sources:
-    """An equation's forcings and its `nonlinear` term, for states (sample, field, *modes).
+    """An equation's forcings, `constant_part` and `nonlinear` term, for states (sample, field, *modes).
 
     Args:
         equation: Whose they are.
@@ -46,6 +46,9 @@ class Sources:
         if equation.has_nonlinear:
             self.closures.append(_OwnTerm(equation))
         steady = [part for part in forcings if not (part.depends_on_time or part.depends_on_state)]
+        constant = equation.constant_part()
+        if constant is not None:
+            steady.append(_Recorded({0.0: constant.to(torch.complex128)}))
         self.steady = self.at(0.0, steady) if steady else None
         self.coarsest_eps = 0.0
 
