@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid
+from torch_cfd.grid import Grid, squared_magnitude
 from torch_cfd.operators import solenoidal, velocity
+from torch_cfd.shells import EDGE_ROUND_OFF, Shells
 
 Key = int | Sequence[int]
 
@@ -88,6 +89,59 @@ def log_normal(grid: Grid, key: Key, peak: float = 4.0, speed: float = 7.0, fiel
     spectrum = amplitude * white_spectrum(grid, key, fields or grid.ndim)
     field = grid.to_physical(solenoidal(grid, spectrum) if fields is None and grid.ndim > 1 else spectrum)
     return field * speed / field.square().sum(0).max().sqrt()
+
+
+def power_law(
+    grid: Grid,
+    key: Key,
+    slope: float = -5 / 3,
+    lowest: float = 0.0,
+    highest: float = math.inf,
+    rms: float = 1.0,
+    fields: int | None = None,
+) -> Tensor:
+    """Random fields (field, *grid.shape) whose shell spectrum is exactly ∝ k^slope in a band, and zero outside it.
+
+    Args:
+        grid: The box.
+        key: Seeds them.
+        slope: The exponent.
+        lowest: The band's lowest wavenumber. It never holds the mean.
+        highest: Its highest. It ends with the last shell that the grid holds whole.
+        rms: The root of their mean square, summed over the fields.
+        fields: How many to draw. Without it they are a velocity, divergence-free in 2-D and 3-D.
+    """
+    noise = white_spectrum(grid, key, fields or grid.ndim)
+    if fields is None and grid.ndim > 1:
+        noise = solenoidal(grid, noise)
+    shells = Shells.uniform(grid.wavenumber_squared().sqrt(), width=2 * math.pi / max(grid.length))
+    wavenumbers = shells.centres
+    top = min(highest, *grid.max_wavenumbers)
+    is_inside = (wavenumbers >= lowest * (1 - EDGE_ROUND_OFF)) & (wavenumbers <= top * (1 + EDGE_ROUND_OFF))
+    is_inside[0] = False
+    if not (is_inside.any() and math.isfinite(slope)):
+        raise InputError(f"a power law needs a finite slope and a shell from {lowest:g} to {top:g}; got k^{slope}")
+    shares = torch.where(is_inside, slope * wavenumbers.log(), -math.inf).softmax(0)  # no slope overflows this
+    drawn = shells.sum((squared_magnitude(noise) * grid.multiplicity()).sum(0))
+    gains = torch.where(is_inside, shares / drawn, 0.0).sqrt()
+    return grid.to_physical(rms * shells.spread(torch.nn.functional.pad(gains, (1, 1))) * noise)
+
+
+def bumps(grid: Grid, key: Key, count: int, width: float) -> Tensor:
+    """Smooth, periodic bumps of height 1 at random places, one in each of the fields (count, *grid.shape).
+
+    Args:
+        grid: The box.
+        key: Seeds their places.
+        count: How many.
+        width: Near its centre each is a Gaussian with this standard deviation.
+    """
+    centres = torch.from_numpy(np.random.default_rng(key).random((grid.ndim, count, *[1] * grid.ndim)))
+    distance_squared = torch.zeros((count, *grid.shape), dtype=torch.float64)
+    for points, length, centre in zip(grid.coordinates(), grid.length, centres):
+        chord = length / math.pi * torch.sin(math.pi * (points / length - centre))
+        distance_squared += chord**2
+    return torch.exp(-distance_squared / (2 * width**2))
 
 
 def taylor_green(grid: Grid, wavenumber: int = 1) -> Tensor:

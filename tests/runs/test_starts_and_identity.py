@@ -125,7 +125,9 @@ def test_a_flow_that_needs_a_finer_grid_gets_one_and_keeps_it(run, monkeypatch):
 def test_a_preset_keeps_its_own_grid(name):
     settings = PRESETS[name].settings
     assert grids.is_a_presets_flow(settings.but(seed=3, frames=7))
-    assert not grids.is_a_presets_flow(settings.but(viscosity=settings.viscosity / 7))
+    if settings.viscosity:
+        assert not grids.is_a_presets_flow(settings.but(viscosity=settings.viscosity / 7))
+    assert not grids.is_a_presets_flow(settings.but(length=7 * settings.length[0]))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,14 @@ EQUATIONS = {
     "navier-stokes-3d": "torch_cfd.equations.navier_stokes:NavierStokes3D",
     "burgers": "torch_cfd.equations.one_dimensional:Burgers",
     "kuramoto-sivashinsky": "torch_cfd.equations.one_dimensional:KuramotoSivashinsky",
+    "korteweg-de-vries": "torch_cfd.equations.korteweg_de_vries:KortewegDeVries",
+    "quasi-geostrophic": "torch_cfd.equations.quasi_geostrophic:QuasiGeostrophic",
+    "quasi-geostrophic-layers": "torch_cfd.equations.quasi_geostrophic:QuasiGeostrophicLayers",
+    "surface-quasi-geostrophic": "torch_cfd.equations.surface_quasi_geostrophic:SurfaceQuasiGeostrophic",
+    "boussinesq": "torch_cfd.equations.boussinesq:Boussinesq2D",
+    "boussinesq-3d": "torch_cfd.equations.boussinesq:Boussinesq3D",
+    "magnetohydrodynamics": "torch_cfd.equations.magnetohydrodynamics:Magnetohydrodynamics2D",
+    "gray-scott": "torch_cfd.equations.gray_scott:GrayScott",
 }
 """The built-in equations. A line here makes a class known to every command and dataset."""
 
@@ -46,6 +54,7 @@ INITIAL_KINDS = {
     "gaussian": (1, 2),
     "mcwilliams": (2,),
     "log-normal": (1, 2, 3),
+    "power-law": (1, 2, 3),
     "taylor-green": (2, 3),
     "rest": (1, 2, 3),
 }

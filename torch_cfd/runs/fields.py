@@ -140,6 +140,10 @@ def _first_variable(settings: RunSettings, flow: Equation, name: str, index: int
     if settings.initial == "log-normal":
         values = initial.log_normal(grid, key, peak, amplitude, fields=None if is_flow else count)
         return _in_form(kind, grid, values) if is_flow else values
+    if settings.initial == "power-law":
+        slope = settings.initial_slope
+        values = initial.power_law(grid, key, slope, lowest=peak, rms=amplitude, fields=None if is_flow else count)
+        return _in_form(kind, grid, values) if is_flow else values
     if settings.initial == "taylor-green":
         if not is_flow or not float(peak).is_integer():
             raise InputError(f"taylor-green needs a flow, and a whole number as initial_wavenumber; got {peak}")

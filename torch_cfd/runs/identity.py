@@ -51,6 +51,8 @@ def trajectory_numbers(ensemble: Ensemble, job: Job, indices: Sequence[int], ori
     start = settings.normalised().model_dump(include=TRAJECTORY_SETTINGS)
     if settings.initial == "taylor-green":
         del start["seed"]
+    if settings.initial == "power-law":
+        start["initial_slope"] = settings.initial_slope
     family = digest(start, origin + job.settings.get("code", ""))
     return np.array([digest(family, index) for index in indices])
 

@@ -47,6 +47,13 @@ def _fno_benchmark(viscosity: float, frames: int, **numerics: Any) -> Preset:
     )
 
 
+def _of_class(summary: str, samples: int, **settings: Any) -> Preset:
+    """A preset that lists every parameter of its equation's class, so that the help can show them without torch."""
+    return Preset(summary, RunSettings(**{"dimensions": 2, "tolerance": 1e-4} | settings), samples, {})
+
+
+_NO_HYPERVISCOSITY = {"hyperviscosity": 0.0, "hyperviscosity_order": 2}
+
 PRESETS = {
     "forced-turbulence": Preset(
         "The FNO paper's flow on the unit square, driven by a diagonal wave.",
@@ -142,6 +149,110 @@ PRESETS = {
         ),
         256,
         {},
+    ),
+    "korteweg-de-vries": _of_class(
+        "Random 1-D waves that break up into solitons.",
+        64,
+        equation="korteweg-de-vries",
+        dimensions=1,
+        parameters={"dispersion": 0.0025, "viscosity": 0.0, "advection": 1.0},
+        length=(2.0,),
+        initial_wavenumber=math.pi,
+        spacing=0.02,
+        resolution=(128,),
+        min_grid=128,
+    ),
+    "quasi-geostrophic": _of_class(
+        "Two layers whose shear feeds eddies by baroclinic instability.",
+        16,
+        equation="quasi-geostrophic",
+        parameters={
+            "stretching": [[-20.0, 20.0], [5.0, -5.0]],
+            "beta": 2.0,
+            "shear": [0.5, 0.0],
+            "bottom_drag": 1.0,
+            "viscosity": 0.0,
+            "hyperviscosity": 1e-10,
+            "hyperviscosity_order": 4,
+        },
+        initial_amplitude=10,
+        warmup=30,
+        min_grid=64,
+    ),
+    "quasi-geostrophic-layers": _of_class(
+        "An ocean of three layers under a sheared current, in kilometres and days.",
+        16,
+        equation="quasi-geostrophic-layers",
+        parameters={
+            "depths": [0.5, 1.0, 2.5],
+            "reduced_gravities": [100_000.0, 50_000.0],
+            "coriolis": 8.64,
+            "beta": 1e-3,
+            "shear": [8.0, 3.0, 0.0],
+            "bottom_drag": 0.1,
+            "viscosity": 0.0,
+            "hyperviscosity": 2e6,
+            "hyperviscosity_order": 4,
+        },
+        length=(1000.0,),
+        initial_wavenumber=0.03,
+        initial_amplitude=1,
+        warmup=300,
+        spacing=1,
+        min_grid=64,
+    ),
+    "surface-quasi-geostrophic": _of_class(
+        "Decaying surface buoyancy, which forms sharp fronts.",
+        16,
+        equation="surface-quasi-geostrophic",
+        parameters={"viscosity": 0.0, "drag": 0.0, "hyperviscosity": 5e-6, "hyperviscosity_order": 2},
+        initial_wavenumber=2,
+        spacing=0.25,
+        min_grid=96,
+    ),
+    "boussinesq": _of_class(
+        "Light and heavy bubbles that rise and sink through a weak stratification.",
+        16,
+        equation="boussinesq",
+        parameters={"viscosity": 5e-3, "diffusivity": 5e-3, "stratification": 0.05, "drag": 0.0} | _NO_HYPERVISCOSITY,
+        initial="bubbles",
+        initial_wavenumber=2.5,
+        min_grid=96,
+    ),
+    "boussinesq-3d": _of_class(
+        "Decaying 3-D turbulence under stratification and rotation.",
+        4,
+        equation="boussinesq-3d",
+        dimensions=3,
+        parameters={"viscosity": 0.01, "diffusivity": 0.01, "stratification": 4.0, "drag": 0.0, "coriolis": 1.0}
+        | _NO_HYPERVISCOSITY,
+        initial_wavenumber=1.5,
+        initial_amplitude=1.5,
+        frames=50,
+        resolution=(32,),
+        min_grid=32,
+    ),
+    "magnetohydrodynamics": _of_class(
+        "The Orszag-Tang vortex, which forms current sheets. After sample 0 its phases are random.",
+        16,
+        equation="magnetohydrodynamics",
+        parameters={"viscosity": 0.01, "resistivity": 0.01, "mean_field": [0.0, 0.0], "drag": 0.0} | _NO_HYPERVISCOSITY,
+        initial="orszag-tang",
+        initial_wavenumber=1,
+        spacing=0.04,
+        min_grid=128,
+    ),
+    "gray-scott": _of_class(
+        "Two reacting chemicals, whose spots grow into a maze.",
+        16,
+        equation="gray-scott",
+        parameters={"diffusivities": [2e-5, 1e-5], "feed": 0.03, "kill": 0.057},
+        length=(1.0,),
+        initial="spots",
+        initial_wavenumber=30,
+        initial_amplitude=0.5,
+        spacing=20,
+        min_grid=96,
     ),
 }
 

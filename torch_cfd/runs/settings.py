@@ -22,13 +22,17 @@ class RunSettings(Physics):
     """The equation, its initial fields, its frames and its numerics."""
 
     initial: str = "log-normal"
-    """The initial field: gaussian, mcwilliams, log-normal, taylor-green, rest, one that the equation's class
-    defines, or your own package.module:function.
+    """The initial field: gaussian, mcwilliams, log-normal, power-law, taylor-green, rest, one that the equation's
+    class defines, or your own package.module:function.
     """
     initial_wavenumber: PositiveFloat = 4.0
-    """The peak of its spectrum, tau for gaussian, or the first sample's kappa for taylor-green."""
+    """The peak of its spectrum, where a power-law begins, tau for gaussian, or the first sample's kappa for
+    taylor-green.
+    """
     initial_amplitude: NonNegativeFloat = 1.0
-    """Its top speed (log-normal, taylor-green), its RMS speed (mcwilliams), or a factor (gaussian)."""
+    """Its top speed (log-normal, taylor-green), its RMS speed (mcwilliams, power-law), or a factor (gaussian)."""
+    initial_slope: float = -5 / 3
+    """The exponent of a power-law's spectrum: of the energy for a velocity or vorticity, else of the variance."""
     viscosity_max: PositiveFloat | None = None
     """Give each sample its own viscosity, log-uniform between --viscosity and this."""
     warmup: NonNegativeFloat = 0.0
@@ -77,6 +81,8 @@ class RunSettings(Physics):
             foreign["initial_wavenumber"] = "this initial field"
         if is_reference(self.initial) or self.initial == "rest":
             foreign["initial_amplitude"] = "this initial field"
+        if self.initial != "power-law":
+            foreign["initial_slope"] = "this initial field"
         return foreign
 
     def _idle(self) -> set[str]:
