@@ -12,6 +12,13 @@ from .filters import Filter as Filter
 from .filters import GaussianFilter as GaussianFilter
 from .filters import SharpFilter as SharpFilter
 from .gradient_model import GradientModel as GradientModel
+from .solvers import ClosedSolver as ClosedSolver
+from .solvers import Window as Window
+from .solvers import windows_of as windows_of
 from .subgrid import modelled_term as modelled_term
 from .subgrid import subgrid_term as subgrid_term
 from .subgrid import subgrid_transfer as subgrid_transfer
+from .training import best_closure as best_closure
+from .training import fit_damping as fit_damping
+from .training import train as train
+from .training import tune as tune

@@ -25,10 +25,12 @@ class SpectralViscosity(KernelClosure):
     Args:
         viscosity: That of the highest mode.
         onset: The share below which nothing is damped.
+        padded: As for `ShellDamping`.
     """
 
     viscosity: Parameter
     onset: float = 0.5
+    padded: bool = True
 
     def linear(self, equation: Equation) -> Tensor:
         if not 0 <= self.onset < 1:
