@@ -66,8 +66,8 @@ def final(flow, field):
 
 
 def tensors(flow):
-    values = flow.parameters
-    return {name: torch.tensor(values[name], dtype=torch.float64) for name in values if name != "hyperviscosity_order"}
+    names = [name for name in flow.parameters if name not in ("hyperviscosity_order", "closure")]
+    return {name: torch.tensor(flow.parameters[name], dtype=torch.float64) for name in names}
 
 
 @pytest.mark.parametrize("name", IDEAL)
@@ -151,6 +151,16 @@ def test_each_sample_may_have_its_own_parameters(name):
         for quantity, amounts in diagnostics.report(batch, results).items():
             assert amounts[sample] == pytest.approx(diagnostics.amount(single, results[sample], quantity))
     assert error(*results) > 1e-4
+
+
+@pytest.mark.parametrize("flow", [*REAL.values(), cfd.Burgers(LINE, 0.01)])
+def test_a_closure_acts_as_the_same_forcing_does(flow):
+    damping = cfd.closures.SpectralViscosity(0.3, onset=0.1)
+    closed = final(flow.with_parameters(closure=damping), start(flow))
+    assert error(closed, final(flow.with_forcing(damping), start(flow))) < 1e-3 * error(
+        closed, final(flow, start(flow))
+    )
+    assert len(flow.with_parameters(closure=torch.relu).symmetry_group()) == 1
 
 
 def test_a_changed_stretching_takes_effect():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_cfd.derivatives import under_torch_func
 from torch_cfd.equations.fields import Fields
 from torch_cfd.equations.linear import Linear, LinearTerm
+from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Variable
 from torch_cfd.errors import InputError
@@ -140,6 +141,15 @@ class Equation(Fields, Parametrised):
     def stepped_closures(self) -> list[Forcing]:
         """The parts of `closure` that neither `linear_term` nor `polynomial_term` holds."""
         return []
+
+    @property
+    def has_own_closure(self) -> bool:
+        """Whether `closure` holds a user's code, whose symmetries are unknown."""
+        return False
+
+    def symmetry_group(self) -> list[Symmetry]:
+        group = super().symmetry_group()
+        return group[:1] if self.has_own_closure else group
 
     def unclosed(self) -> Self:
         """The same equation without its `closure`."""

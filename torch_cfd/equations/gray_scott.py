@@ -1,14 +1,15 @@
 """Two chemicals that react and diffuse."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_cfd import initial
-from torch_cfd.equations.base import Equation, Parameter
+from torch_cfd.closures.closed import Closed
+from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Quantity, Variable
@@ -20,7 +21,7 @@ SPOTS = 6
 
 
 @dataclass(eq=False)
-class GrayScott(Equation):
+class GrayScott(Closed):
     """∂t u = D_u Δu − uv² + feed·(1 − u) + f and ∂t v = D_v Δv + uv² − (feed + kill)·v.
 
     Arrays hold (u, v) as (..., 2, *grid.shape), in one to three dimensions.
@@ -31,6 +32,7 @@ class GrayScott(Equation):
         feed: The rate at which fresh u replaces the mixture.
         kill: The rate at which v decays.
         forcing: f.
+        closure: A model from `torch_cfd.closures`, a module or function of the fields, or a list of these.
     """
 
     grid: Grid
@@ -38,12 +40,15 @@ class GrayScott(Equation):
     feed: Parameter
     kill: Parameter
     forcing: ForcingLike = None
+    _: KW_ONLY
+    closure: Any = None
 
     unknowns = (Variable("u"), Variable("v"))
     parameter_axes: ClassVar[Mapping[str, int]] = {"diffusivities": 1}
 
     def __post_init__(self) -> None:
         self.linear()  # refuses bad parameters at once
+        self.require_fitting_closure()
 
     def linear(self) -> list[Tensor]:
         squared = self.grid.wavenumber_squared()

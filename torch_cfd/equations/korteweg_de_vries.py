@@ -1,10 +1,12 @@
 """Long waves whose steepening is balanced by dispersion."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor
 
-from torch_cfd.equations.base import Equation, Parameter
+from torch_cfd.closures.closed import Closed
+from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Quantity, Variable
 from torch_cfd.forcings.base import ForcingLike
@@ -12,7 +14,7 @@ from torch_cfd.grid import Grid
 
 
 @dataclass(eq=False)
-class KortewegDeVries(Equation):
+class KortewegDeVries(Closed):
     """∂t u + a u ∂x u + δ ∂x³ u = ν ∂x² u + f. Arrays hold u as (..., nx).
 
     Args:
@@ -21,6 +23,7 @@ class KortewegDeVries(Equation):
         viscosity: ν.
         forcing: f.
         advection: a, which is 6 in the textbooks' scaling.
+        closure: A model from `torch_cfd.closures`, a module or function of the fields, or a list of these.
     """
 
     grid: Grid
@@ -29,6 +32,7 @@ class KortewegDeVries(Equation):
     forcing: ForcingLike = None
     _: KW_ONLY
     advection: Parameter = 1.0
+    closure: Any = None
 
     dimensions = (1,)
     unknowns = (Variable("u", "velocity"),)
@@ -36,6 +40,7 @@ class KortewegDeVries(Equation):
     def __post_init__(self) -> None:
         self.linear()  # these refuse bad parameters at once
         self._advection()
+        self.require_fitting_closure()
 
     def linear(self) -> Tensor:
         (k,) = self.grid.wavenumbers()

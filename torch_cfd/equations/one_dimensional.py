@@ -1,10 +1,12 @@
 """Model equations in one dimension. Arrays hold u as (..., nx)."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor
 
-from torch_cfd.equations.base import Equation, Parameter
+from torch_cfd.closures.closed import Closed
+from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Variable
@@ -13,7 +15,7 @@ from torch_cfd.grid import Grid
 
 
 @dataclass(eq=False)
-class Burgers(Equation):
+class Burgers(Closed):
     """∂t u + u ∂x u = ν ∂x² u − drag·u + f.
 
     Args:
@@ -21,18 +23,22 @@ class Burgers(Equation):
         viscosity: ν.
         drag: The rate of linear damping.
         forcing: f.
+        closure: A model from `torch_cfd.closures`, a module or function of the fields, or a list of these.
     """
 
     grid: Grid
     viscosity: Parameter
     drag: Parameter = 0.0
     forcing: ForcingLike = None
+    _: KW_ONLY
+    closure: Any = None
 
     dimensions = (1,)
     unknowns = (Variable("u", "velocity"),)
 
     def __post_init__(self) -> None:
         self.linear()  # refuses bad parameters at once
+        self.require_fitting_closure()
 
     def linear(self) -> Tensor:
         viscosity = self.coefficient(self.viscosity, "viscosity")
@@ -55,6 +61,7 @@ class KuramotoSivashinsky(Burgers):
         viscosity: ν, which is 1 in the usual scaling.
         drag: The rate of linear damping.
         forcing: f.
+        closure: A model from `torch_cfd.closures`, a module or function of the fields, or a list of these.
     """
 
     viscosity: Parameter = 1.0
