@@ -24,6 +24,8 @@ from torch_cfd.storage.arrays.discovery import as_written, stated_numbers
 USUAL_EQUATIONS = {1: "burgers", 2: "navier-stokes-2d", 3: "navier-stokes-3d"}
 NOT_PHYSICS = ("spacing", "start_time", "consecutive", "flip_sign")
 ALWAYS_SHOWN = ("equation", "length", "viscosity", "drag", "forcing")
+NESTED_PARAMETERS = ("forcing", "closure")
+"""Any equation may have these among its `parameters`, where they are no settings of their own."""
 TIME_ROUND_OFF = 4
 """Times are even if they lie within this many units in the last place of an even sequence."""
 
@@ -214,8 +216,12 @@ def _states_its_equation(file: ArrayFile) -> bool:
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings with each of their `parameters` under its own name."""
-    return {name: value for name, value in values.items() if name != "parameters"} | dict(values.get("parameters", {}))
+    """Settings with each of their `parameters` under its own name, but for the `NESTED_PARAMETERS`."""
+    flat = {name: value for name, value in values.items() if name != "parameters"}
+    for name, value in values.get("parameters", {}).items():
+        owner = flat.setdefault("parameters", {}) if name in NESTED_PARAMETERS else flat
+        owner[name] = value
+    return flat
 
 
 def _own_parameters(equation: str) -> list[str]:
@@ -228,7 +234,8 @@ def _fitted_to(equation: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings without the parameters that only another equation has."""
     if values.get("equation") == equation:
         return _flat(values)
-    foreign = {*CLASSIC_PARAMETERS, *values.get("parameters", {}), "dimensions"} - set(_own_parameters(equation))
+    foreign = {*CLASSIC_PARAMETERS, *values.get("parameters", {}), "parameters", "dimensions"}
+    foreign -= set(_own_parameters(equation))
     return {name: value for name, value in _flat(values).items() if name not in foreign}
 
 
