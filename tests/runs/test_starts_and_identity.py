@@ -90,7 +90,7 @@ def test_another_spelling_is_the_same_job_and_the_same_trajectories(run, spellin
 @given(st.sampled_from(list(PRESETS)), st.floats(0.1, 10), st.floats(0.1, 10))
 def test_identity_follows_just_the_values_that_matter(name, idle, viscosity):
     settings = PRESETS[name].settings
-    respelt = settings.but(correlation_time=idle, length=settings.length * settings.ndim)
+    respelt = settings.but(correlation_time=idle, length=settings.length * (settings.ndim // len(settings.length)))
     job = {"command": "generate"}
     assert respelt.identity() == settings.identity()
     assert canonical(respelt.model_dump() | job) == canonical(settings.model_dump() | job)
