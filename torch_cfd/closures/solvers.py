@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ FASTEST_WINDOWS = 4
 """The step is chosen on this many windows, since those with the highest speeds are the first to blow up."""
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Window:
     """Consecutive frames of one trajectory. A forecast starts from the first.
 
     Attributes:
@@ -50,6 +52,11 @@ class Window(NamedTuple):
     def spacing(self) -> float:
         """The time between frames."""
         return (self.times[-1] - self.times[0]) / (len(self.times) - 1)
+
+    @cached_property
+    def stable_step(self) -> float:
+        """The step that the plain solver's stability bound allows for these frames, on their own grid."""
+        return ClosedSolver(self.flow.grid.shape).stable_step(self.flow, self.frames)
 
 
 def windows_of(
@@ -83,7 +90,7 @@ def windows_of(
 
 @dataclass(frozen=True)
 class ClosedSolver:
-    """A grid, a step and a closure with which to forecast frames.
+    """A grid, a step and a closure with which to forecast frames, differentiably.
 
     Args:
         shape: The computing grid, which may be finer than the frames'.
@@ -112,7 +119,7 @@ class ClosedSolver:
         return moved.with_closure(self.closure)
 
     def forecast(self, flow: Equation, frame: Tensor, times: Times, t0: float = 0.0) -> Tensor:
-        """The frames (..., time, *flow.field_shape) at `times`, from a `frame` of `flow` at `t0`. It is differentiable."""
+        """The frames (..., time, *flow.field_shape) at `times`, from a `frame` of `flow` at `t0`."""
         return evolve(self.equation(flow), flow, frame, times, self.dt, t0)
 
     def errors(self, window: Window) -> Tensor:
@@ -128,30 +135,38 @@ class ClosedSolver:
         except BlowUpError:
             return torch.full((len(windows[0].times) - 1,), math.inf)
 
+    @torch.no_grad()
+    def stable_step(self, flow: Equation, frames: Tensor) -> float:
+        """The step that the solver's stability bound allows for all `frames` (time, *flow.field_shape) of `flow`."""
+        equation = self.equation(flow)
+        states = equation.grid.retain(flow.to_state(frames))
+        return Stability(Integrator(equation, states[:1])).largest_step(states).min().item()
+
     def with_longest_step(self, windows: Sequence[Window]) -> ClosedSolver:
-        """The same with the fewest steps per frame that leave the last error on the fastest `windows` as it is."""
+        """The same with the fewest steps per frame that are stable for `windows`, and leave the last error as it is."""
         spacing = windows[0].spacing
-        fastest = sorted(windows, key=stable_step)[:FASTEST_WINDOWS]
+        fastest = sorted(windows, key=lambda window: window.stable_step)[:FASTEST_WINDOWS]
 
         def error(steps: int) -> float:
             return replace(self, dt=spacing / steps).mean_errors(fastest)[-1].item()
 
-        enough = max(1, math.ceil(spacing / stable_step(fastest[0], self.shape)))
-        reached = error(enough)
+        stable = min(self.stable_step(window.flow, window.frames) for window in fastest)
+        steps = max(1, math.ceil(spacing / stable))
+        errors = {steps: error(steps)}
         for _ in range(MOST_DOUBLINGS):
-            finer = error(2 * enough)
-            if math.isfinite(reached) and reached <= STEP_SLACK * finer:
+            errors[2 * steps] = error(2 * steps)
+            if math.isfinite(errors[steps]) and errors[steps] <= STEP_SLACK * errors[2 * steps]:
                 break
-            enough *= 2
-            reached = finer
-        too_few = 0
-        while enough - too_few > 1 and math.isfinite(reached):
-            middle = (enough + too_few) // 2
-            if error(middle) <= STEP_SLACK * reached:
-                enough = middle
+            steps *= 2
+        too_few = steps // 2 if steps // 2 in errors else steps
+        allowed = STEP_SLACK * errors[steps]
+        while steps - too_few > 1 and math.isfinite(allowed):
+            middle = (steps + too_few) // 2
+            if error(middle) <= allowed:
+                steps = middle
             else:
                 too_few = middle
-        return replace(self, dt=spacing / enough)
+        return replace(self, dt=spacing / steps)
 
 
 def evolve(equation: Equation, flow: Equation, frame: Tensor, times: Times, dt: float | None, t0: float) -> Tensor:
@@ -175,10 +190,3 @@ def evolve(equation: Equation, flow: Equation, frame: Tensor, times: Times, dt: 
         for sample, frames in zip(block.samples or range(len(pieces)), flow.to_field(block.frames)):
             pieces[sample].append(frames)
     return torch.stack([torch.cat(own) for own in pieces]).view(*batch_shape, -1, *flow.field_shape)
-
-
-def stable_step(window: Window, shape: Sequence[int] | None = None) -> float:
-    """The step that advection allows for the first frame of `window`, on its own grid or on the grid `shape`."""
-    flow = window.flow if shape is None else ClosedSolver(tuple(shape)).equation(window.flow)
-    state = flow.grid.retain(window.flow.to_state(window.frames[:1]))
-    return Stability(Integrator(flow, state)).largest_step(state).item()

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_cfd._support.progress import progress
 from torch_cfd.closures.closed import Closed
 from torch_cfd.closures.damping import ShellDamping
-from torch_cfd.closures.solvers import ClosedSolver, Window, stable_step, windows_of
+from torch_cfd.closures.solvers import ClosedSolver, Window, windows_of
 from torch_cfd.equations.terms import WIDEST_VECTOR
 from torch_cfd.errors import BlowUpError, InputError
 from torch_cfd.grid import Grid, smooth_size
@@ -97,7 +97,8 @@ def fit_damping(
     """
     shape = tuple(shape or windows[0].flow.grid.shape)
     shares = torch.linspace(0, 1, min(max(Grid(shape).max_modes) + 1, MOST_SHELLS), dtype=torch.float64)
-    top = FIRST_TOP_RATE[padded] / min(stable_step(windows[0], shape), windows[0].spacing)
+    step = ClosedSolver(shape).stable_step(windows[0].flow, windows[0].frames)
+    top = FIRST_TOP_RATE[padded] / min(step, windows[0].spacing)
     first_rates = top * (shares**FIRST_PROFILE + FIRST_FLOOR)
     first = ClosedSolver(shape, ShellDamping(first_rates, padded)).with_longest_step(windows)
     logarithms = first_rates.log().requires_grad_()
