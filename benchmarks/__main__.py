@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import commands, losses, networks, solver, studies
+from benchmarks import commands, flows, losses, networks, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.plots.trajectory import new_figure, save
@@ -47,6 +47,11 @@ SUITES = {
         solver.equations,
         "2× in each equation's geometric mean",
         lambda rows: all(mean_ratio(rows, row["case"].split(",")[0]) >= 2 for row in rows),
+    ),
+    "flows": Suite(
+        flows.flows,
+        "8× over pyqg, 10× over Dedalus and 2× over exponax, in every case",
+        flows.targets_are_met,
     ),
     "networks": Suite(networks.networks, "3×", all_above(3)),
     "refinement": Suite(
@@ -103,6 +108,8 @@ def main() -> int:
     parser.add_argument(
         "--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)"
     )
+    parser.add_argument("--pyqg", type=Path, default=Bench.pyqg, help="pyqg's Python (default: %(default)s)")
+    parser.add_argument("--dedalus", type=Path, default=Bench.dedalus, help="Dedalus's Python (default: %(default)s)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--repeats", type=int, default=3, help="interleaved rounds, of which the best counts (default: 3)"
@@ -132,7 +139,16 @@ def main() -> int:
     with (
         tempfile.TemporaryDirectory(dir=options.out) as folder,
         closing(
-            Bench(options.peers, Path(folder).resolve(), options.device, options.repeats, options.full, options.run)
+            Bench(
+                options.peers,
+                Path(folder).resolve(),
+                options.device,
+                options.repeats,
+                options.full,
+                options.run,
+                options.pyqg,
+                options.dedalus,
+            )
         ) as bench,
     ):
         for name in options.suites or SUITES:

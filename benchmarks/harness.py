@@ -36,6 +36,9 @@ class Bench:
         repeats: The rounds of each race.
         full: Whether to run every combination of cases.
         run: The folder of a finished pipeline run.
+        pyqg: The interpreter of pyqg's environment.
+        dedalus: That of Dedalus's.
+        variables: Environment variables for the peers.
     """
 
     python: Path
@@ -44,6 +47,9 @@ class Bench:
     repeats: int
     full: bool
     run: Path
+    pyqg: Path = Path(".venv-pyqg/bin/python")
+    dedalus: Path = Path(".venv-dedalus/bin/python")
+    variables: Mapping[str, str] = field(default_factory=dict)
     _worker: subprocess.Popen[str] | None = field(default=None, init=False)
 
     def prepare(
@@ -83,7 +89,7 @@ class Bench:
     def _ask(self, request: dict[str, Any]) -> float:
         if self._worker is None:
             command = [str(self.python), "-E", str(Path(__file__).with_name("peer_worker.py"))]  # -E: no PYTHONPATH
-            environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+            environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **self.variables}
             self._worker = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
             )
@@ -118,7 +124,8 @@ class Problem:
 
     def peer(self, bench: Bench, peer: str, stepper: str, variant: str = "") -> tuple[Callable[[], float], Tensor]:
         """A timer for a peer's run, and its result on our grid. It runs the 3/2 rule as the 2/3 rule, padded."""
-        theirs = self.grid.padded if self.grid.dealias == "3/2" else self.grid
+        degree = self.equation.polynomial_term().wiring.degree
+        theirs = self.grid.padded_for(degree) if self.grid.dealias == "3/2" else self.grid
         source = flows.steady_source(self.physics, theirs.shape)
         if source is None:
             source = torch.zeros(theirs.shape)

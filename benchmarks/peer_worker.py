@@ -11,18 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-Case = dict[str, Any]
-Run = Callable[[], Any]
-
-
-def retained(case: Case) -> np.ndarray:
-    """Our retained modes, as a mask on a 2-D real transform."""
-    nx, ny = case["shape"]
-    top_x, top_y = case["max_modes"]
-    along_x = np.abs(np.fft.fftfreq(nx, 1 / nx)).round() <= top_x
-    along_y = np.arange(ny // 2 + 1) <= top_y
-    return along_x[:, None] & along_y
+from flow_peers import Case, Run, dedalus_run, pyqg_run, retained
 
 
 def jitted(case: Case, step: Callable[[Any], Any], initial: np.ndarray) -> Run:
@@ -57,7 +46,8 @@ def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
         "dealiasing_fraction": (case["max_modes"][0] + 1.5) / (n // 2),
     }
     arguments = (ndim, case["length"][0], n, case["dt"])
-    viscosity = case["viscosity"]
+    viscosity = case.get("viscosity")
+    parameters = case.get("parameters")
     forcing = jnp.fft.rfftn(source)
 
     class Forced(exponax.stepper.NavierStokesVorticity):
@@ -75,6 +65,23 @@ def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
         ),
         "kuramoto-sivashinsky": lambda: exponax.stepper.KuramotoSivashinskyConservative(
             *arguments, single_channel=True, **options
+        ),
+        "korteweg-de-vries": lambda: exponax.stepper.KortewegDeVries(
+            *arguments,
+            convection_scale=parameters["advection"],
+            dispersivity=parameters["dispersion"],
+            hyper_diffusivity=0.0,
+            conservative=True,
+            single_channel=True,
+            **options,
+        ),
+        "gray-scott": lambda: exponax.stepper.reaction.GrayScott(
+            *arguments,
+            diffusivity_1=parameters["diffusivities"][0],
+            diffusivity_2=parameters["diffusivities"][1],
+            feed_rate=parameters["feed"],
+            kill_rate=parameters["kill"],
+            **options,
         ),
     }[case["equation"]]()
     return jitted(case, stepper.step_fourier, initial.reshape(len(initial), -1, *case["shape"]))
@@ -169,13 +176,22 @@ PEERS = {
     "jax-cfd": jax_cfd_run,
     "torch-cfd": torch_cfd_run,
     "neuraloperator": neuraloperator_run,
+    "pyqg": pyqg_run,
+    "dedalus": dedalus_run,
 }
+JAX_PEERS = ("exponax", "jax-cfd")
+
+
+def configure_jax(case: Case, initial: np.ndarray) -> None:
+    """Select the precision of `initial` and the device of `case`."""
+    import jax
+
+    jax.config.update("jax_enable_x64", bool(initial.dtype == np.float64))
+    jax.config.update("jax_default_device", jax.devices(case["device"])[0])
 
 
 def serve() -> None:
     """Answer each request with the seconds that its run took. One with a "case" also builds the run."""
-    import jax
-
     runs: dict[str, Run] = {}
     answers = sys.stdout
     sys.stdout = sys.stderr  # what the peers print must stay out of the answers
@@ -183,13 +199,14 @@ def serve() -> None:
         request = json.loads(line)
         if "clear" in request:
             runs.clear()
-            jax.clear_caches()
+            if "jax" in sys.modules:
+                sys.modules["jax"].clear_caches()
             continue
         if "case" in request:
             case = request["case"]
             arrays = np.load(request["arrays"])
-            jax.config.update("jax_enable_x64", bool(arrays["initial"].dtype == np.float64))
-            jax.config.update("jax_default_device", jax.devices(case["device"])[0])
+            if case["peer"] in JAX_PEERS:
+                configure_jax(case, arrays["initial"])
             runs[request["name"]] = PEERS[case["peer"]](case, arrays["initial"], arrays["source"])
         start = time.perf_counter()
         result = runs[request["name"]]()
