@@ -60,7 +60,7 @@ def _rows(name: str, options: argparse.Namespace) -> Rows:
     imported = options.out / "fno-file.h5"
     count = options.samples
     if case.family is FNO_PAPER:
-        data_gen.import_file(options.fno_file, imported, preset="forced-turbulence", viscosity=1e-5)
+        data_gen.import_file(options.fno_file, imported, viscosity=1e-5)
         with Dataset(imported) as data:
             count = min(count, data.samples)
     rows = []

@@ -124,6 +124,7 @@ CASES = {
 
 
 def file_trajectory(path: Path, number: int) -> tuple[cfd.Equation, Tensor, np.ndarray]:
-    """`Family.trajectory` for one of a dataset's samples."""
+    """`Family.trajectory` for one sample of an imported file in the FNO paper's layout, from t = 1 as in that paper."""
+    frames = slice(1, 1 + KNOWN + FNO_PAPER.out_steps)
     with Dataset(path) as data:
-        return data.equation(number), data.read(number).double(), data.times
+        return data.equation(number), data.read(number)[frames].double(), data.times[frames]

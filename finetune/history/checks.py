@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune.history.levels import Level
-from finetune.history.observations import FEWEST_TESTS, Observations
+from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sweeps import Sweep
 from finetune.status import status
@@ -44,6 +44,8 @@ REFIT_UPDATES = 6
 UNEXPLAINED = {"whole": 1e-2, "partial": 0.1}
 """The lasting large-scale misfit that is refused, as a share of the change between frames: where the frames hold the
 whole flow, and where they hide some of it."""
+FOLLOWED = 0.8
+"""Frames from a converged solve show none of a coarse grid's own error, and frames from that grid show all of it."""
 WHITE_RANGE = (0.6, 1.8)
 """Noise in the frames gives innovations with this many times white noise's share of large scales."""
 HOPELESS = 0.3
@@ -75,6 +77,19 @@ def looks_like_noise(sweep: Sweep) -> bool:
     """Whether a sweep's innovations have about as much in their large scales as white noise has."""
     share = _large_scales(sweep).square().mean().item() / sweep.misfit**2
     return bool(WHITE_RANGE[0] < share * 2**sweep.observations.grid.ndim < WHITE_RANGE[1])
+
+
+def computed_on(coarser: Sweep, finer: Sweep) -> bool:
+    """Whether the frames follow the coarser of two grids where those differ, and so were computed on it."""
+    if (coarser.gain, coarser.sampling) != (finer.gain, finer.sampling):
+        return False
+    recent = finer.observations.tests[-RECENT_FRAMES:]
+    comparable = finer.observations.comparable
+    innovations = comparable(finer.innovations[recent]).double()
+    difference = innovations - comparable(coarser.innovations[recent])
+    products = innovations * difference
+    followed = products.sum() > FOLLOWED * difference.square().sum()
+    return bool(followed and products.sum().square() > LIKELY * products.square().sum())
 
 
 def require_right_numbers(sweep: Sweep, parameters: Parameters, probe: Level, settled: bool) -> dict[str, float]:

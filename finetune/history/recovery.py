@@ -53,12 +53,10 @@ GRID_SHARE = 0.03
 """The ladder ends where the grid's error is below this share of the misfit."""
 STEP_SHARE = 0.003
 """The time steps' error over an interval, as a share of the misfit."""
-COARSER_WINS = 0.97
+COARSER_WINS = 0.95
 """Of two grids the finer is taken, unless the coarser has at most this share of its misfit."""
 OWN_GRID_LOSES = 0.99
 """But the frames' own grid is left only for one with at most this share of its misfit."""
-NATIVE = 0.5
-"""With at most this share, the frames were computed on the coarser grid, and its own error is part of their flow."""
 PARAMETER_UPDATES = {"cheap": 8, "costly": 1}
 
 
@@ -193,13 +191,17 @@ class _Search:
             status(f"trying {' × '.join(map(str, grid.shape))}")
             sweep = sweep.but(level=level)
             sweep = self.explore(sweep, level) if probe is None else self._with_best_parameters(sweep, probe)
-            self.native = best.misfit < NATIVE * sweep.misfit
+            # A first state that was fitted to every frame suits its own grid, whatever the frames were computed on.
+            coarser_wins = best.misfit < COARSER_WINS * sweep.misfit
+            self.native = coarser_wins and not self.fitted_every_frame and checks.computed_on(best, sweep)
+            if self.native:
+                break
             if best.level.grid == self.flow.grid:
                 helped = sweep.misfit < OWN_GRID_LOSES * best.misfit
                 best = sweep if helped else best
             else:
                 helped = sweep.misfit < COARSER_WINS * best.misfit
-                best = best if best.misfit < COARSER_WINS * sweep.misfit else sweep
+                best = best if coarser_wins else sweep
             if not helped and (probe is not None or best.misfit < NEARLY_EXACT):
                 break
         return best

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 import pytest
+import scipy.io
 import torch
-from helpers import error, forced_flow, noise, smooth
+from helpers import SHARED, error, forced_flow, needs_shared, noise, smooth
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,6 +96,15 @@ def test_the_history_reveals_the_hidden_scales(turbulence, sampling):
 
     assert error(hidden(result.fine_state), hidden(fine[KNOWN - 1])) < 0.05
     assert error(hidden(result.fine_trajectory[-1]), hidden(fine[-1])) < 0.05
+
+
+@needs_shared
+def test_a_file_by_the_fno_papers_recipe_is_refined_on_the_grid_that_made_it():
+    frames = scipy.io.loadmat(SHARED / "reference" / "NavierStokes_V1e-5_N3_T20.mat")["u"][2]
+    frames = torch.from_numpy(frames).permute(2, 0, 1).double()
+    result = refined(forced_flow(64, viscosity=1e-5), frames, 1.0 + np.arange(20))
+    assert (result.report.findings.sampling, result.flow.grid.max_modes) == ("points", (85, 85))  # 256², 2/3 rule
+    assert error(result.trajectory[-1], frames[-1]) < 3e-3
 
 
 def test_flags_state_what_is_otherwise_found_out(turbulence):
