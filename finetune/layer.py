@@ -83,7 +83,7 @@ class TunedModel(nn.Module):
 
     def simplest(self, has_gaps: bool) -> nn.Module:
         """The plain ST-FNO with this layer, where that gives the same forecast; otherwise this model."""
-        if isinstance(self.network, STFNO) and not (self.points or has_gaps):
+        if isinstance(self.network, STFNO) and not (self.points or has_gaps or self.network.config.points):
             return self.network.with_output(self.output)
         return self
 

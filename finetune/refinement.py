@@ -72,7 +72,7 @@ def refine(
     results = []
     for sample, known in enumerate(frames.squeeze(2)):
         problem = pose(flow.select(sample, frames.shape[:1]), known, times, tuning)
-        results.append(tune_model(network, known, problem, tuning))
+        results.append(tune_model(network.given(problem.flow.parameters.get("viscosity")), known, problem, tuning))
     return results
 
 

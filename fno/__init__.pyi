@@ -12,6 +12,7 @@ from .losses.fields import FourierLoss as FourierLoss
 from .losses.fields import MMDLoss as MMDLoss
 from .losses.fields import SobolevLoss as SobolevLoss
 from .models.base import Forecaster as Forecaster
+from .models.carrying import CarryingSTFNO as CarryingSTFNO
 from .models.fno3d import FNO3d as FNO3d
 from .models.output import SpectralOutput as SpectralOutput
 from .models.stfno import STFNO as STFNO

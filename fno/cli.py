@@ -215,13 +215,14 @@ def _export_flags(parser: Parser) -> None:
 
 def _export(options: Namespace) -> None:
     from fno.io.exporting import export
-    from fno.io.model_files import model_path, open_model
+    from fno.io.model_files import load, model_path
+    from fno.models import as_forecaster
     from torch_cfd._support.files import require_writable
 
     _keep_the_settings_file(options)
     folder, factory = chosen_model(options)
     require_writable(options.out, options.overwrite, model_path(folder))
-    model = open_model(folder, "cpu", factory)
+    model = as_forecaster(load(folder, model=factory))
     shape = tuple(options.resolution or model.config.shape)
     export(model, shape * model.config.ndim if len(shape) == 1 else shape, options.out, options.out_steps)
     logger.info("Wrote %s.", options.out)

@@ -19,9 +19,12 @@ from torch_cfd.runs.settings import Settings
 FOURIER_MODELS = ("st-fno", "fno3d")
 CUSTOM = "custom"
 """The name of a user's own module or loss function in the settings."""
+CARRYING_SETTINGS = ("carry_step", "oversampling", "retrace", "unroll")
+DIRECT_SETTINGS = ("time_modes", "latent_steps")
+"""An ST-FNO has these if it draws all frames at once, and the ones above if it carries the field."""
 MODEL_SETTINGS = {
-    "st-fno": ("width", "layers", "modes", "time_modes", "latent_grid", "latent_steps"),
-    "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid", "latent_steps"),
+    "st-fno": ("width", "layers", "modes", "latent_grid", "carry", *CARRYING_SETTINGS, *DIRECT_SETTINGS),
+    "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid"),
     "dcnn": ("width", "layers", "residual"),
     "unet": ("width", "layers", "residual"),
     "lstm": ("width", "layers", "residual"),
@@ -30,7 +33,12 @@ MODEL_SETTINGS = {
     CUSTOM: (),
 }
 """The sizes that each model has, besides its numbers of frames. It refuses the others."""
-SOBOLEV_ORDERS = {"h-1": -1, "l2": 0, "h1": 1, "h2": 2}
+SHORTEST_SHARE = 0.6
+"""Of a training with `unroll`: its first part has the shortest windows, whose updates cost least."""
+MOST_SUBSTEPS = 64
+TYPED_PRECISION = 0.02
+"""Lets 0.33 stand for a third."""
+SOBOLEV_ORDERS = {"h-1": -1, "h-0.5": -0.5, "l2": 0, "h1": 1, "h2": 2}
 LEADING_LOSSES = ("mse", *SOBOLEV_ORDERS, "sobolev", "relative-fft", "relative-sobolev", "residual")
 ADDED_LOSSES = ("bsp", "fft", "mmd")
 """Each is blind to part of the error, so none stands alone."""
@@ -61,16 +69,41 @@ class Architecture(Settings):
     """For the FNOs: points per axis of the latent field. By default it follows the data's spectrum, or is about 8/3
     of a given --modes.
     """
+    carry: bool = False
+    """For st-fno: step through the horizon, and carry the last frame along a learnt displacement."""
+    carry_step: PositiveFloat = 1.0
+    """With --carry: the frames that one step spans, 1/n or n. By default it follows how fast the data change."""
+    oversampling: Annotated[float, Field(ge=1, le=8)] = 1.5
+    """With --carry: the field is carried on a grid that is at least this many times as fine as the training data's."""
+    retrace: Annotated[int, Field(ge=0, le=8)] = 2
+    """With --carry: iterations that move the displacement from where a particle starts to where it arrives."""
 
     @property
-    def latent_shape(self) -> tuple[int, int]:
-        """The grid on which an FNO computes."""
-        size = self.latent_grid or 4 * math.ceil(2 * self.modes / 3)
-        return size, size
+    def latent_points(self) -> int:
+        """Per axis, of the grid on which an FNO computes."""
+        return self.latent_grid or 4 * math.ceil(2 * self.modes / 3)
+
+    @property
+    def stride(self) -> int:
+        """Every this many frames, one lies at the end of a carrying step."""
+        return max(1, round(self.carry_step))
+
+    @property
+    def substeps(self) -> int:
+        """The carrying steps from one such frame to the next."""
+        return max(1, round(1 / self.carry_step))
+
+    @field_validator("carry_step")
+    @classmethod
+    def _lands_on_frames(cls, step: float) -> float:
+        ratio = max(step, 1 / step)
+        if ratio > MOST_SUBSTEPS or not math.isclose(ratio, round(ratio), rel_tol=TYPED_PRECISION):
+            raise ValueError(f"carry_step must be n or 1/n, for a whole number n up to {MOST_SUBSTEPS}")
+        return float(round(ratio)) if step >= 1 else 1 / round(ratio)
 
     @model_validator(mode="after")
     def _modes_fit(self) -> Self:
-        if self.latent_shape[0] <= max(2 * self.modes, 3):
+        if self.latent_points <= max(2 * self.modes, 3):
             raise ValueError(f"latent_grid must exceed twice the {self.modes} modes, and be at least 4")
         return self
 
@@ -94,6 +127,15 @@ class ModelConfig(Architecture):
     """Fixed fields that tell the network where it is, such as the forcing."""
     standardised: bool = False
     """Whether the network and its losses see each channel without its mean, in units of its deviation."""
+    points: bool = False
+    """Whether a carrying model's frames are point samples of the flow, and not truncations of it."""
+    viscosities: tuple[PositiveFloat, PositiveFloat] | None = None
+    """The range of the viscosity, if a carrying model takes it as an input."""
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        """The grid on which an FNO computes."""
+        return (self.latent_points,) * self.ndim
 
     @property
     def horizon(self) -> float:
@@ -119,6 +161,8 @@ class Training(Architecture):
     """Windows per step, over all processes together."""
     learning_rate: PositiveFloat = 1e-2
     """The peak of the one-cycle schedule."""
+    optimizer: Literal["adamw", "soap"] = "adamw"
+    """soap is Adam in each weight's own eigenbasis. It suits a network with few weights, such as a carrying one."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decoupled decay."""
     clip: PositiveFloat | None = None
@@ -126,8 +170,8 @@ class Training(Architecture):
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of the network's products in training. bfloat16 is faster only on hardware that has it."""
     loss: str = "h1"
-    """One of mse, l2, h1, h2, h-1, sobolev, relative-fft, relative-sobolev and residual, plus any of those or of bsp,
-    fft and mmd, as in mse+bsp. A term of your own is package.module:function.
+    """One of mse, l2, h1, h2, h-0.5, h-1, sobolev, relative-fft, relative-sobolev and residual, plus any of those or
+    of bsp, fft and mmd, as in mse+bsp. A term of your own is package.module:function.
     """
     mu: NonNegativeFloat = 1.0
     """The weight of the loss's terms after the first."""
@@ -139,6 +183,10 @@ class Training(Architecture):
     """Give BSP this many logarithmic shells. By default it has one for each integer wavenumber."""
     rollout: PositiveInt = 1
     """Calls of the model on its own output. Their number grows from 1 to this during training."""
+    unroll: PositiveInt | None = None
+    """With --carry: train on the first frames of the horizon only. Their number grows to this during training."""
+    noise: NonNegativeFloat = 0.0
+    """Add smooth noise to each input frame in training, of up to this share of the frame's own size."""
     discount: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The error of call t is scaled by discount^(t - 1) in the loss's first term."""
     pushforward: bool = True
@@ -166,6 +214,18 @@ class Training(Architecture):
         """The frames that go in, and all that a rollout gives."""
         return self.in_steps + self.rollout * self.out_steps
 
+    def unrolled(self, position: float) -> int | None:
+        """The frames that a carrying model is trained on, or None for its whole horizon.
+
+        Args:
+            position: The share of the training that is done.
+        """
+        if self.unroll is None:
+            return None
+        most = max(1, min(self.unroll, self.out_steps) // self.stride)
+        growth = max(0.0, position - SHORTEST_SHARE) / (1 - SHORTEST_SHARE)
+        return self.stride * min(most, 1 + math.ceil(growth * (most - 1)))
+
     @property
     def labels_needed(self) -> int:
         """The fewest true frames that must follow a history. The residual judges the frames that have none."""
@@ -180,6 +240,12 @@ class Training(Architecture):
             available: The frames of a trajectory.
         """
         return min(self.window_frames, available) if self.labels_needed else self.in_steps
+
+    @model_validator(mode="after")
+    def _steps_fit(self) -> Self:
+        if self.unroll is not None and (self.rollout > 1 or "residual" in self.terms):
+            raise ValueError("unroll trains on part of the horizon, and a rollout or the residual needs all of it")
+        return self
 
     @field_validator("loss")
     @classmethod
@@ -200,7 +266,33 @@ PRESET_RECIPES: dict[str, dict[str, Any]] = {
     "kolmogorov": {"out_steps": 2},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0},
 }
-"""Where a preset's datasets change the Fourier models' defaults."""
+"""Where a preset's datasets change the defaults of the Fourier models that draw all frames at once."""
+
+CARRYING_RECIPE: dict[str, Any] = {
+    "carry": True,
+    "width": 16,
+    "layers": 3,
+    "optimizer": "soap",
+    "loss": "l2",
+    "clip": 1.0,
+}
+CARRYING_SIZES = {
+    1: {"modes": 24, "latent_grid": 64},
+    2: {"modes": 8, "latent_grid": 24},
+    3: {"modes": 4, "latent_grid": 12, "batch_size": 1},
+}
+"""By the number of dimensions."""
+_FNO_BENCHMARK: dict[str, Any] = {"width": 24, "windows": 3, "learning_rate": 7e-3, "loss": "h-0.5"}
+_FINE_FILAMENTS: dict[str, Any] = {"carry_step": 0.5, "retrace": 0, "unroll": 3}
+CARRIED_PRESETS: dict[str, dict[str, Any]] = {
+    "forced-turbulence": {"windows": 3, "oversampling": 1},
+    "decaying-turbulence": {"out_steps": 10, "epochs": 15, "windows": 1, "modes": 12, "latent_grid": 32, "retrace": 0},
+    "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
+    "fno-1e-3": _FNO_BENCHMARK | {"carry_step": 1, "oversampling": 1},
+    "fno-1e-4": _FNO_BENCHMARK | _FINE_FILAMENTS | {"oversampling": 1},
+    "fno-1e-5": _FNO_BENCHMARK | _FINE_FILAMENTS,
+}
+"""The presets on which an ST-FNO carries the field by default, with their own settings."""
 
 FINER_NETWORKS: tuple[dict[str, int], ...] = (
     {"width": 20, "layers": 4, "modes": 12, "latent_grid": 32},

@@ -76,11 +76,10 @@ class Experiment:
 
 
 _TIGHT = Tuning(tolerance=1e-10)
-_SMALL_NETWORK = {"width": 24, "layers": 4, "learning_rate": 1e-2}
 
 EXPERIMENTS = {
     "forced-turbulence": {
-        "small": Experiment("forced-turbulence", 320, 4, training=_SMALL_NETWORK),
+        "small": Experiment("forced-turbulence", 320, 4),
         "paper": Experiment(
             "forced-turbulence",
             1280,
@@ -91,7 +90,9 @@ EXPERIMENTS = {
         ),
     },
     "decaying-turbulence": {
-        "small": Experiment("decaying-turbulence", 40, 2, 256, training={"epochs": 10}, tuning=Tuning(tolerance=1e-6)),
+        "small": Experiment(
+            "decaying-turbulence", 40, 2, 256, training={"epochs": 10, "windows": 12}, tuning=Tuning(tolerance=1e-6)
+        ),
         "paper": Experiment(
             "decaying-turbulence",
             1088,

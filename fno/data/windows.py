@@ -178,11 +178,15 @@ class Windows(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
 
 class Window(NamedTuple):
-    """The sample `row` from the frame `start` on, under the `symmetry` that a number in [0, 1) selects."""
+    """The sample `row` from the frame `start` on, under the `symmetry` that a number in [0, 1) selects.
+
+    It has `length` frames.
+    """
 
     row: int
     start: int
     symmetry: float
+    length: int
 
 
 class TrainingWindows:
@@ -205,6 +209,7 @@ class TrainingWindows:
         self.dtype = dtype
         self.length = settings.frames_read(len(data.times))
         self.symmetries = Symmetries(data) if settings.augment and data.physics else None
+        self._shown = 1 if settings.unroll else settings.in_steps  # a carrying model reads only the last frame
         self._draws = np.repeat(np.arange(len(spans)), settings.windows or 1)
         self.per_epoch = len(self._draws)
         self.steps_per_epoch = math.ceil(self.per_epoch / settings.batch_size)
@@ -227,8 +232,10 @@ class TrainingWindows:
             self._order = np.random.default_rng([seed, epoch]).permutation(self._draws)
         spans = [self.spans[number] for number in self._order[position * size : (position + 1) * size]]
         places, symmetries = np.random.default_rng([seed, step, 1]).random((2, len(spans))).tolist()
+        unrolled = self.settings.unrolled((step + 0.5) / (self.steps_per_epoch * self.settings.epochs))
+        length = self.length if unrolled is None else self.settings.in_steps + unrolled
         return [
-            Window(span.row, self._start(span, place), symmetry)
+            Window(span.row, _start(span, length, place), symmetry, length)
             for span, place, symmetry in zip(spans, places, symmetries)
         ]
 
@@ -239,28 +246,44 @@ class TrainingWindows:
             windows: Some of a `batch`.
         """
         frames = torch.stack([self._frames(window) for window in windows])
-        return frames[:, : self.settings.in_steps], frames[:, self.settings.in_steps :]
+        history = frames[:, : self._shown]
+        if self.settings.noise:
+            history = history + torch.stack([self._noise(*pair) for pair in zip(history, windows)])
+        return history, frames[:, self._shown :]
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The first epoch's batches."""
         return (self.read(self.batch(step)) for step in range(self.steps_per_epoch))
 
-    def _start(self, span: Span, place: float) -> int:
-        """The first frame of the window that `place`, in [0, 1), selects."""
-        last = span.stop - span.start - self.length
-        margin = self.length // MARGIN_DIVISOR
-        start = int(place * (last + 1 + 2 * margin)) - margin
-        return span.start + min(max(start, 0), last)
-
     def _frames(self, window: Window) -> Tensor:
-        row, start, symmetry = window
+        row = window.row
+        start = window.start + self.settings.in_steps - self._shown
+        stop = window.start + window.length
         if self._cache is None:
-            frames = _read(self.data, row, start, start + self.length, self.dtype)
+            frames = _read(self.data, row, start, stop, self.dtype)
         else:
             if row not in self._cache:
                 self._cache[row] = _read(self.data, row, 0, len(self.data.times), self.dtype)
-            frames = self._cache[row][start : start + self.length]
-        return frames if self.symmetries is None else self.symmetries.apply(frames, symmetry)
+            frames = self._cache[row][start:stop]
+        return frames if self.symmetries is None else self.symmetries.apply(frames, window.symmetry)
+
+    def _noise(self, history: Tensor, window: Window) -> Tensor:
+        """For each frame and channel of a history, a field with its spectrum and random phases."""
+        random = np.random.default_rng([self.settings.seed, window.row, window.start, hash(window.symmetry)])
+        axes = tuple(range(2, history.ndim))
+        white = torch.from_numpy(random.standard_normal(history.shape)).to(history)
+        sizes = torch.fft.rfftn(history - history.mean(axes, keepdim=True), dim=axes).abs()
+        spectra = sizes * torch.fft.rfftn(white, dim=axes).sgn()
+        noise: Tensor = self.settings.noise * random.random() * torch.fft.irfftn(spectra, history.shape[2:])
+        return noise
+
+
+def _start(span: Span, length: int, place: float) -> int:
+    """The first frame of the window that `place`, in [0, 1), selects."""
+    last = span.stop - span.start - length
+    margin = length // MARGIN_DIVISOR
+    start = int(place * (last + 1 + 2 * margin)) - margin
+    return span.start + min(max(start, 0), last)
 
 
 def require_room(data: Dataset, in_steps: int, out_steps: int) -> None:

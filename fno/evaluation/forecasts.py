@@ -88,11 +88,13 @@ def predict(
         blueprint = forecast_blueprint(dataset, rows, job, rows.start + config.in_steps - 1, offsets, dataset.dtype)
 
         def compute(members: list[int]) -> Iterator[Piece]:
-            history, _ = first_windows(dataset, [rows[member] for member in members], config.in_steps, 0, rows.start)
+            chosen = [rows[member] for member in members]
+            network = forecaster.given(dataset.viscosities(chosen))
+            history, _ = first_windows(dataset, chosen, config.in_steps, 0, rows.start)
             initial = {"initial": history[:, -1].numpy()}
             history = history.to(forecaster.device)
             done = 0
-            for future in rollout_blocks(forecaster, history, rollout) if rollout else [forecaster(history, out_steps)]:
+            for future in rollout_blocks(network, history, rollout) if rollout else [network(history, out_steps)]:
                 if not future.isfinite().all():
                     raise ReportedError(
                         f"the forecast is not finite by frame {done + future.shape[1]}. Ask for fewer frames, and "

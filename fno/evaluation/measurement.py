@@ -88,7 +88,8 @@ class _Measurement:
         done = 0
         count = 0
         pending = []
-        for block in rollout_blocks(self.model, history.to(self.model.device), self.frames):
+        model = self.model.given(self.data.viscosities(rows))
+        for block in rollout_blocks(model, history.to(self.model.device), self.frames):
             pending.append(block.cpu())
             count += block.shape[1]
             if done + count == self.frames or count * block[0, 0].numel() >= MEASURED_TOGETHER:

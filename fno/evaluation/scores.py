@@ -100,7 +100,7 @@ def forecast_errors(model: Forecaster, data: Dataset, rows: Sequence[int], start
         pair = first_windows(data, rows[first : first + size], config.in_steps, config.out_steps, start)
         history, future = (model.with_channels(frames).to(model.device) for frames in pair)
         with model.inference():
-            prediction = model(history)[:, : future.shape[1]]
+            prediction = model.given(data.viscosities(rows[first : first + size]))(history)[:, : future.shape[1]]
         frames = [history[:, -1:], prediction, future]
         found = _errors(*frames)
         if first == 0:

@@ -25,8 +25,8 @@ class _FixedSteps(nn.Module):
         self.model = model
         self.out_steps = out_steps
 
-    def forward(self, history: Tensor) -> Tensor:
-        future: Tensor = self.model(history, self.out_steps)
+    def forward(self, history: Tensor, viscosity: Tensor | None = None) -> Tensor:
+        future: Tensor = self.model.given(viscosity)(history, self.out_steps)
         return future
 
 
@@ -34,6 +34,8 @@ def export(
     model: nn.Module, shape: Sequence[int], path: Path | str | None = None, out_steps: int | None = None
 ) -> torch.export.ExportedProgram:
     """Trace a model into a program for histories (batch, in_steps, [channel,] *shape) of any batch size.
+
+    If the model takes the viscosity, that is the program's second input, (batch,).
 
     Args:
         model: One of ours, or a module that `train`, `load` or `wrap` has described.
@@ -53,10 +55,13 @@ def export(
     require_memory(COPIES * weight.itemsize * values, f"a program for {steps} frames on the grid {tuple(shape)}")
 
     example = weight.new_zeros((EXAMPLE_BATCH, config.in_steps, config.channels, *shape)).squeeze(2)
-    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    inputs = [example]
+    if config.viscosities is not None:
+        inputs.append(weight.new_full((EXAMPLE_BATCH,), config.viscosities[0]))
+    any_batch = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
     try:
         with forecaster.inference():
-            program = torch.export.export(_FixedSteps(forecaster, steps), (example,), dynamic_shapes=any_batch)
+            program = torch.export.export(_FixedSteps(forecaster, steps), tuple(inputs), dynamic_shapes=any_batch)
     except (RuntimeError, ValueError) as error:
         if not isinstance(forecaster, Wrapped):
             raise

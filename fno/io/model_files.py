@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fno.io.tensor_files import read_tensors, weights_of, write_tensors
-from fno.models import Forecaster, Wrapped, as_forecaster, build, known_forecaster
+from fno.models import Forecaster, Wrapped, build, known_forecaster
 from fno.models.output import SpectralOutput
 from fno.models.wrapped import ModuleLike, made_by
 from fno.settings import CUSTOM, ModelConfig
@@ -92,17 +92,6 @@ def load(folder: Path | str, device: torch.device | str = "cpu", model: ModuleLi
     if isinstance(result, Wrapped):
         result.remember()
     return result.to(device).eval()
-
-
-def open_model(folder: Path, device: torch.device | str, factory: str | None = None) -> Forecaster:
-    """`load`, for what `fno.cli.chosen_model` returns.
-
-    Args:
-        folder: A model folder.
-        device: Where to put the model.
-        factory: "package.module:factory" for a user's own network.
-    """
-    return as_forecaster(load(folder, device, factory))
 
 
 def fingerprint(folder: Path) -> str:

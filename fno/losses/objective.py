@@ -12,6 +12,7 @@ from fno.evaluation.rollouts import advanced
 from fno.losses.fields import BinnedSpectralPowerLoss, FourierLoss, MMDLoss, SobolevLoss, safe_root
 from fno.losses.residual import Defects
 from fno.models.base import Forecaster
+from fno.models.carrying import CarryingSTFNO
 from fno.models.scaling import CALIBRATION_BATCHES, Pairs, root_or_one
 from fno.settings import SOBOLEV_ORDERS, Training
 from torch_cfd.errors import InputError
@@ -43,6 +44,7 @@ class Objective(nn.Module):
         windows: Batches of the training data, which give the channels' sizes.
         functions: The user's own terms, by their names in `settings.loss`.
         defects: The solver's part of the term "residual".
+        viscosities: That of each sample of the dataset, if they differ.
     """
 
     unit: Tensor
@@ -54,12 +56,14 @@ class Objective(nn.Module):
         windows: Pairs,
         functions: Mapping[str, Loss] | None = None,
         defects: Defects | None = None,
+        viscosities: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.settings = settings
         self.functions = dict(functions or {})
         self.defects = defects
+        self.viscosities = viscosities
         self._bsp = BinnedSpectralPowerLoss(
             eps=settings.bsp_eps,
             shells=settings.bsp_log_shells,
@@ -81,12 +85,15 @@ class Objective(nn.Module):
         """
         settings = self.settings
         calls = settings.rollout if settings.penalty else min(settings.rollout, 1 + int(position * settings.rollout))
+        model = self.model.given(None if self.viscosities is None else self.viscosities[[w.row for w in windows]])
         losses = []
         for call in range(calls):
             done = call * settings.out_steps
             target = future[:, done : done + settings.out_steps]
             with torch.autocast(history.device.type, torch.bfloat16, settings.precision == "bfloat16"):
-                prediction = self.model(history)
+                prediction = model(history) if settings.unroll is None else self._leading(model, history, target)
+            if settings.unroll is not None:
+                target = target[:, settings.stride - 1 :: settings.stride]
             first, *others = (
                 self._residual(history, prediction, windows, done)
                 if name == "residual"
@@ -104,6 +111,12 @@ class Objective(nn.Module):
             losses.append(first + settings.mu * sum(others))
             history = advanced(history, prediction.detach() if settings.pushforward else prediction)
         return torch.stack(losses).mean()
+
+    @staticmethod
+    def _leading(model: Forecaster, history: Tensor, target: Tensor) -> Tensor:
+        if not isinstance(model, CarryingSTFNO):
+            raise InputError("only a model that carries the field can be unrolled")
+        return model.leading_frames(history, target.shape[1])
 
     def _labelled(self, name: str, prediction: Tensor, target: Tensor) -> Tensor:
         """One term, on those frames (batch, time, channel, *space) that have a target."""

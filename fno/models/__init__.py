@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fno.models.base import Forecaster
+from fno.models.carrying import CarryingSTFNO
 from fno.models.convolutional import DilatedCNN, NeuralODE, UNet
 from fno.models.fno3d import FNO3d
 from fno.models.lstm import LSTM
@@ -17,6 +18,7 @@ from fno.settings import ModelConfig
 __all__ = [
     "LSTM",
     "STFNO",
+    "CarryingSTFNO",
     "DilatedCNN",
     "FNO3d",
     "Forecaster",
@@ -31,7 +33,7 @@ __all__ = [
 ]
 
 MODELS: dict[str, Callable[[ModelConfig, Tensor | None], Forecaster]] = {
-    "st-fno": STFNO,
+    "st-fno": lambda config, encoding: (CarryingSTFNO if config.carry else STFNO)(config, encoding),
     "fno3d": lambda config, _: FNO3d(config),
     "dcnn": DilatedCNN,
     "unet": UNet,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -66,6 +66,14 @@ class Forecaster(nn.Module):
             windows: Batches of the training data. They can be read more than once.
         """
         self.units.fit(windows)
+
+    def given(self, viscosity: Tensor | float | None) -> Self:
+        """The model for flows of some viscosity. Only one that was trained on several looks at it.
+
+        Args:
+            viscosity: One number, one for each sample of the batch, or None for what the model has now.
+        """
+        return self
 
     @property
     def device(self) -> torch.device:

@@ -5,6 +5,7 @@ real matrix product on contiguous memory, and nothing is copied in between.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,55 @@ INITIAL_GAIN = 0.05
 """The spectral weights start small, so that a deep stack starts near its pointwise part."""
 
 
-class SpectralConvolution(nn.Module):
+class ModeMixer(nn.Module):
+    """Multiplies each low mode of a latent field (*axes, batch, channel) by a complex matrix, and drops the others.
+
+    The modes are in row-major order: 0…top on the first axis, and −top…top on the others.
+
+    Args:
+        shape: The field's size along each axis.
+        tops: The highest mode that it keeps along each.
+    """
+
+    times_i: Tensor
+    back: Tensor
+
+    def __init__(self, shape: Sequence[int], tops: Sequence[int]) -> None:
+        super().__init__()
+        self.counts = [tops[0] + 1, *(2 * top + 1 for top in tops[1:])]
+        transforms = [_fourier_matrix(range(tops[0] + 1), shape[0])[:, :, 0]]
+        for points, top in zip(shape[1:], tops[1:]):
+            transforms.append(_fourier_matrix(range(-top, top + 1), points).flatten(2))
+        matrices = {f"along_{axis}": matrix.flatten(0, 1) for axis, matrix in enumerate(transforms)}
+        last = transforms[-1]
+        matrices["times_i"] = torch.stack([-last[:, 1], last[:, 0]], 1).flatten(0, 1)
+        mirrored = torch.tensor([1.0] * 2 + [2.0] * 2 * tops[0])  # k > 0 also stands for −k
+        matrices["back"] = matrices["along_0"].T * mirrored
+        for name, matrix in matrices.items():
+            self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
+
+    def mixed(self, latent: Tensor, real: Tensor, imag: Tensor) -> Tensor:
+        """Convolve `latent` into a field of the same shape, with the matrices `real` + i `imag` (mode, in, out)."""
+        batch, width = latent.shape[-2:]
+        axes = range(len(self.counts))
+        along = [getattr(self, f"along_{axis}") for axis in axes]
+        leading = [math.prod(self.counts[:axis]) for axis in axes]
+
+        spectrum = latent
+        for axis in axes[:-1]:
+            spectrum = _along(along[axis], spectrum, leading[axis])
+        # Each mode has a row for its real part and one for its imaginary part.
+        plain = _along(along[-1], spectrum, leading[-1]).view(-1, 2 * batch, width)
+        times_i = _along(self.times_i, spectrum, leading[-1]).view(-1, 2 * batch, width)
+
+        spectrum = torch.baddbmm(torch.bmm(plain, real), times_i, imag)
+
+        for axis in reversed(axes[1:]):
+            spectrum = _along(along[axis].T, spectrum, leading[axis])
+        return _along(self.back, spectrum, 1).view(latent.shape)
+
+
+class SpectralConvolution(ModeMixer):
     """A complex channel-mixing matrix for each mode of a latent field (x, y, time, batch, channel).
 
     Args:
@@ -26,49 +75,16 @@ class SpectralConvolution(nn.Module):
         time_modes: It keeps |kt| < `time_modes`, as far as the field has them.
     """
 
-    along_x: Tensor
-    along_y: Tensor
-    along_time: Tensor
-    times_i: Tensor
-    back_x: Tensor
-
     def __init__(self, width: int, shape: tuple[int, int, int], modes: int, time_modes: int) -> None:
-        super().__init__()
-        nx, ny, steps = shape
-        frequency = min(time_modes - 1, (steps - 1) // 2)
-        along_x = _fourier_matrix(range(modes + 1), nx)[:, :, 0].flatten(0, 1)
-        along_y = _fourier_matrix(range(-modes, modes + 1), ny).flatten(2).flatten(0, 1)
-        along_time = _fourier_matrix(range(-frequency, frequency + 1), steps).flatten(2)
-        mirrored = torch.tensor([1.0] * 2 + [2.0] * 2 * modes)  # kx > 0 also stands for −kx
-        matrices = {
-            "along_x": along_x,
-            "along_y": along_y,
-            "along_time": along_time.flatten(0, 1),
-            "times_i": torch.stack([-along_time[:, 1], along_time[:, 0]], 1).flatten(0, 1),
-            "back_x": along_x.T * mirrored,
-        }
-        for name, matrix in matrices.items():
-            self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
-        count = (modes + 1) * (2 * modes + 1) * (2 * frequency + 1)
+        frequency = min(time_modes - 1, (shape[-1] - 1) // 2)
+        super().__init__(shape, (modes, modes, frequency))
+        count = math.prod(self.counts)
         self.real = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
         self.imag = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
 
     def forward(self, latent: Tensor) -> Tensor:
         """Convolve `latent` (x, y, time, batch, channel) into a field of the same shape."""
-        nx, _, _, batch, width = latent.shape
-        x_modes = len(self.along_x) // 2  # each has a row for its real part and one for its imaginary part
-        space_modes = x_modes * len(self.along_y) // 2
-
-        spectrum = self.along_x @ latent.reshape(nx, -1)
-        spectrum = _along(self.along_y, spectrum, x_modes)
-        plain = _along(self.along_time, spectrum, space_modes).view(-1, 2 * batch, width)
-        times_i = _along(self.times_i, spectrum, space_modes).view(-1, 2 * batch, width)
-
-        mixed = torch.baddbmm(torch.bmm(plain, self.real), times_i, self.imag)
-
-        spectrum = _along(self.along_time.T, mixed, space_modes)
-        spectrum = _along(self.along_y.T, spectrum, x_modes)
-        return (self.back_x @ spectrum.view(len(self.along_x), -1)).view(latent.shape)
+        return self.mixed(latent, self.real, self.imag)
 
 
 class FourierLayer(nn.Module):
@@ -94,13 +110,16 @@ def fourier_layers(config: ModelConfig, steps: int) -> nn.Sequential:
         config: Its sizes.
         steps: The latent field's time steps.
     """
-    shape = (*config.latent_shape, steps)
+    nx, ny = config.latent_shape
+    shape = (nx, ny, steps)
     layers = [FourierLayer(config.width, shape, config.modes, config.time_modes) for _ in range(config.layers)]
     return nn.Sequential(*layers)
 
 
 def _along(matrix: Tensor, array: Tensor, leading: int) -> Tensor:
     """Apply a matrix to the axes that follow the first `leading` elements."""
+    if leading == 1:
+        return matrix @ array.reshape(matrix.shape[1], -1)
     return torch.bmm(matrix.expand(leading, -1, -1), array.view(leading, matrix.shape[1], -1))
 
 

@@ -1,5 +1,6 @@
 """The last layer that fine-tuning changes: linear, spectral, and defined at every time and resolution."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Self
@@ -48,6 +49,16 @@ class SpectralOutput(nn.Module):
         weight[..., 0] = ramp.view(steps, steps, 1, *[1] * grid.ndim)
         return cls(weight, torch.zeros(steps, channels, *grid.spectral_shape, 2))
 
+    @classmethod
+    def silent(cls, channels: int, grid: Grid) -> Self:
+        """A layer with one latent step and one knot, whose output is zero.
+
+        Args:
+            channels: Fields in a frame.
+            grid: The latent grid.
+        """
+        return cls(torch.zeros(1, 1, 1, *grid.spectral_shape, 2), torch.zeros(1, channels, *grid.spectral_shape, 2))
+
     def forward(self, latent: Tensor, out_steps: int, grid: Grid) -> Tensor:
         """The spectra (batch, out_steps, channel, *modes) of the change.
 
@@ -95,16 +106,32 @@ class SpectralOutput(nn.Module):
         return cls(**tensors)
 
 
+def spline_through(knots: Tensor, places: Sequence[float]) -> Tensor:
+    """Evaluate the spline through evenly spaced values.
+
+    Args:
+        knots: Complex values (batch, knot, ...).
+        places: Where, with 0 at the first knot and 1 at the last.
+    """
+    return _combined(knots, _spline_matrix(knots.shape[1] - 1, tuple(places)))
+
+
 def _interpolated(knots: Tensor, steps: int) -> Tensor:
-    """Evaluate the spline through complex `knots` (batch, knot, ...) at `steps` even times."""
+    """Evaluate the spline from zero through complex `knots` (batch, knot, ...) at `steps` even times."""
     if knots.shape[1] == steps:
         return knots
+    places = tuple(np.arange(1, steps + 1) / steps)
+    return _combined(knots, np.ascontiguousarray(_spline_matrix(knots.shape[1], places)[:, 1:]))
+
+
+def _combined(knots: Tensor, weights: np.ndarray) -> Tensor:
     parts = torch.view_as_real(knots)
-    values = torch.from_numpy(_spline_matrix(knots.shape[1], steps)).to(parts) @ parts.flatten(2)
-    return torch.view_as_complex(values.view(-1, steps, *parts.shape[2:]))
+    values = torch.from_numpy(weights).to(parts) @ parts.flatten(2)
+    return torch.view_as_complex(values.view(-1, len(weights), *parts.shape[2:]))
 
 
 @lru_cache(64)
-def _spline_matrix(knots: int, steps: int) -> np.ndarray:
-    spline = make_interp_spline(np.linspace(0, 1, knots + 1), np.eye(knots + 1), k=min(SPLINE_DEGREE, knots))
-    return np.ascontiguousarray(spline(np.arange(1, steps + 1) / steps)[:, 1:])
+def _spline_matrix(intervals: int, places: tuple[float, ...]) -> np.ndarray:
+    degree = min(SPLINE_DEGREE, intervals)
+    spline = make_interp_spline(np.linspace(0, 1, intervals + 1), np.eye(intervals + 1), k=degree)
+    return np.asarray(spline(places))

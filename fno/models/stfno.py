@@ -13,6 +13,7 @@ from fno.models.layers import fourier_layers
 from fno.models.output import SpectralOutput
 from fno.models.scaling import root_or_one
 from fno.settings import ModelConfig
+from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 
 HIGHEST_DEGREE = 4
@@ -27,12 +28,12 @@ class Encoded(NamedTuple):
 
     Attributes:
         latent: Spectra (batch, latent step, channel, *latent modes).
-        last_frame: Spectra (batch, 1, channel, *modes).
-        scale: (batch, 1, 1 or channel, 1, 1), the unit of the last layer's output.
+        frames: Spectra (batch, time, channel, *modes): the last input frame, and any that it was carried to.
+        scale: (batch, 1, 1 or channel, *[1] * ndim), the unit of the last layer's output.
     """
 
     latent: Tensor
-    last_frame: Tensor
+    frames: Tensor
     scale: Tensor
 
 
@@ -52,6 +53,12 @@ class STFNO(Forecaster):
         self.latent_grid = Grid(config.latent_shape, config.length)
         fixed = torch.zeros(config.encoding_channels, *config.latent_shape)
         self.register_buffer("encoding", fixed if encoding is None else self.latent_grid.resample(encoding).to(fixed))
+        self._add_layers()
+
+    def _add_layers(self) -> None:
+        config = self.config
+        if config.carry:
+            raise InputError("a configuration with carry=True is a CarryingSTFNO's")
         self.degree = min(HIGHEST_DEGREE, config.in_steps - 1)
         features = (config.channels + 1) * (self.degree + 1) + config.encoding_channels
         self.lift = nn.Linear(features, config.latent_steps * config.width)
@@ -88,10 +95,10 @@ class STFNO(Forecaster):
             grid: The history's.
             out_steps: Even times over the horizon.
         """
-        latent, last_frame, scale = encoded
+        latent, frames, scale = encoded
         with torch.autocast(latent.device.type, enabled=False):
             change = self.output(latent.to(self.output.weight.dtype.to_complex()), out_steps, grid)
-        future = torch.addcmul(last_frame, change.to(last_frame.dtype), scale.to(last_frame.dtype))
+        future = torch.addcmul(frames, change.to(frames.dtype), scale.to(frames.dtype))
         return self.constrained(grid, future)
 
     def with_output(self, output: SpectralOutput) -> Self:

@@ -47,7 +47,8 @@ class Loop:
             self.settings = self.settings.but(augment=False)
         self.windows = TrainingWindows(data, self.parts.training, self.settings, self._dtype())
         self.model.calibrate(self.windows)
-        self.objective = Objective(self.model, self.settings, self.windows, functions, defects).to(device)
+        viscosities = data.viscosities(range(data.samples))
+        self.objective = Objective(self.model, self.settings, self.windows, functions, defects, viscosities).to(device)
         self.optimizer = new_optimizer(self.model, self.settings)
         self.steps = self.windows.steps_per_epoch * self.settings.epochs
 
@@ -65,7 +66,8 @@ class Loop:
         per_epoch = self.windows.steps_per_epoch
         objective: nn.Module = self.objective.train()
         if cluster.size() > 1:
-            objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=self.is_custom)
+            leaves_some_out = self.is_custom or self.settings.unroll is not None  # unrolling skips the last layer
+            objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=leaves_some_out)
         clock = time.monotonic()
         saved_at = clock
         with progress_bar("train", self.steps, progress.step, "step") as bar:
@@ -129,11 +131,3 @@ class Loop:
         progress.epoch_loss = 0.0
         metrics = "".join(f"  {name} {value:.3g}" for name, value in record.items() if name != "epoch")
         logger.info("epoch %d%s", record["epoch"], metrics)
-
-
-def __getattr__(name: str) -> object:
-    if name != "train":
-        raise AttributeError(name)
-    from fno.training.job import train
-
-    return train

@@ -11,7 +11,7 @@ from fno.data.compatibility import positional_encoding
 from fno.data.splits import Samples, Span, Split
 from fno.data.symmetries import knows_equation
 from fno.data.windows import read_whole, require_room
-from fno.models import Forecaster, Wrapped, build, known_forecaster, seeded
+from fno.models import CarryingSTFNO, Forecaster, Wrapped, build, known_forecaster, seeded
 from fno.models.identity import example_frames
 from fno.models.scaling import channel_moments, is_well_scaled, root_or_one
 from fno.models.sizes import rough_sizes
@@ -27,6 +27,7 @@ from fno.settings import (
     ModelConfig,
     Training,
 )
+from fno.training import carrying
 from torch_cfd._support.flags import flag_for
 from torch_cfd._support.memory import require_memory
 from torch_cfd.errors import InputError
@@ -70,7 +71,7 @@ def plan(data: Dataset, given: dict[str, Any], module: ModuleLike | None = None,
     if known is not None:  # a trained model goes on with its own numbers of frames
         given = {"in_steps": known.config.in_steps, "out_steps": known.config.out_steps} | given
         module = known.module if isinstance(known, Wrapped) else known
-    settings = _over_the_recipe(data, given, module is not None)
+    settings = _over_the_recipe(data, given, module is not None, revision)
     if settings.augment and data.physics and not knows_equation(data, required="augment" in given):
         settings = settings.but(augment=False)
     samples = Samples(data)
@@ -85,13 +86,17 @@ def plan(data: Dataset, given: dict[str, Any], module: ModuleLike | None = None,
     window = settings.frames_read(len(data.times))
     # A run that is split in time holds out a whole forecast, even if training reads no labels.
     parts = samples.split(settings.validation, settings.held_out, min(settings.window_frames, len(data.times)))
+    if settings.carry:
+        neighbours = _survey(data, parts.training, settings.but(in_steps=1, out_steps=1))
+        settings = carrying.with_steps(settings, given, neighbours)
+        window = settings.in_steps + (settings.unrolled(0) or window - settings.in_steps)
     settings = _with_windows(settings, parts, window)
 
     standardised = False
     if revision > 1:
         frames = _survey(data, parts.training, settings)
         standardised = not (data.attributes.get("preset") and is_well_scaled(frames))
-        if settings.model in FOURIER_MODELS and not given.keys() & {"modes", "latent_grid"}:
+        if settings.model in FOURIER_MODELS and not settings.carry and not given.keys() & {"modes", "latent_grid"}:
             settings = _sized_for(frames, settings, given)
     if isinstance(module, nn.Module):
         wrapped = Wrapped(_config(data, settings).but(standardised=standardised), module)
@@ -100,19 +105,24 @@ def plan(data: Dataset, given: dict[str, Any], module: ModuleLike | None = None,
     return Plan(settings, parts, _untrained(data, settings, standardised))
 
 
-def _over_the_recipe(data: Dataset, given: dict[str, Any], is_custom: bool) -> Training:
+def _over_the_recipe(data: Dataset, given: dict[str, Any], is_custom: bool, revision: int) -> Training:
     name = CUSTOM if is_custom else given.get("model", DEFAULT_MODELS[len(data.shape)])
     if not is_custom and (name == CUSTOM or name not in MODEL_SETTINGS):
         ours = ", ".join(other for other in MODEL_SETTINGS if other != CUSTOM)
         raise InputError(f"unknown model {name!r}; choose from {ours}, or give your own as package.module:factory")
-    if name in FOURIER_MODELS and len(data.shape) != 2:
-        raise InputError(f"{name} takes 2-D fields, and {data.path} is {len(data.shape)}-D. Choose another --model.")
+    carries = name == "st-fno" and carrying.is_wanted(data, given, by_default=revision > 1)
+    if name in FOURIER_MODELS and not carries and len(data.shape) != 2:
+        raise InputError(
+            f"{name} takes 2-D fields unless it is an st-fno with --carry, and {data.path} is {len(data.shape)}-D"
+        )
     sizes = {setting for own in MODEL_SETTINGS.values() for setting in own}
     for setting in given:
         if setting in sizes and setting not in MODEL_SETTINGS[name]:
             owner = "your own model" if is_custom else name
             raise InputError(f"{owner} has no setting {setting}, so {flag_for(setting)} would do nothing")
     recipe = MODEL_RECIPES.get(name) or PRESET_RECIPES.get(data.attributes.get("preset", ""), {})
+    if carries:
+        recipe = carrying.recipe(data, given)
     if "modes" in given:  # the recipe's grid was made for its own modes
         recipe = recipe | {"latent_grid": None}
     return Training.model_validate(recipe | given | {"model": name})
@@ -131,7 +141,7 @@ def _fitted(settings: Training, given: dict[str, Any], frames: int) -> Training:
 
 def _with_windows(settings: Training, parts: Split, window: int) -> Training:
     """Set how many windows an epoch takes from each trajectory."""
-    if settings.windows is None and (parts.in_time or settings.model not in FOURIER_MODELS):
+    if settings.windows is None and (parts.in_time or settings.unroll or settings.model not in FOURIER_MODELS):
         wanted = math.ceil(FULL_EPOCH_BATCHES * settings.batch_size / len(parts.training))
         distinct = max(span.stop - span.start for span in parts.training) - window + 1
         is_long = settings.model == CUSTOM and not parts.in_time
@@ -164,10 +174,10 @@ def _sized_for(frames: Tensor, settings: Training, given: dict[str, Any]) -> Tra
     change = grid.to_spectral(frames[:, 1] - frames[:, 0])
     size = root_or_one(frames[:, 1].square().mean((-2, -1)).sum(1))
     for network in FINER_NETWORKS:
-        beyond = change - grid.retain(Grid(settings.latent_shape).retain(change))
+        beyond = change - grid.retain(Grid([settings.latent_points] * 2).retain(change))
         if (grid.mean_square(beyond).sum(1).sqrt() / size).mean() <= LARGEST_CUT:
             break
-        if network["latent_grid"] > settings.latent_shape[0]:
+        if network["latent_grid"] > settings.latent_points:
             settings = settings.but(**{name: value for name, value in network.items() if name not in given})
     return settings
 
@@ -191,8 +201,13 @@ def _untrained(data: Dataset, settings: Training, standardised: bool) -> Forecas
         encoding_channels=0 if encoding is None else len(encoding),
         standardised=standardised,
     )
-    weights, activations = rough_sizes(config)
+    if config.carry:
+        config = carrying.described(config, data)
+    weights, activations = rough_sizes(config, settings.unroll)
     activations += settings.window_frames * config.channels * math.prod(config.shape)
     numbers = COPIES_OF_THE_WEIGHTS * weights + settings.batch_size * settings.rollout * activations
     require_memory(torch.float32.itemsize * numbers, "training a model of this size")
-    return build(config, settings.seed, encoding)
+    model = build(config, settings.seed, encoding)
+    if isinstance(model, CarryingSTFNO):
+        carrying.set_damping(model, data)
+    return model

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fno.settings import Training
+from fno.training.soap import Soap
 from torch_cfd.errors import InputError
 
 WARM_UP = 0.15
@@ -13,15 +14,17 @@ BETAS = (0.9, 0.99)
 
 
 def new_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer:
-    """AdamW on a model's trainable weights.
+    """The optimiser of a model's trainable weights.
 
     Args:
         model: Any module.
-        settings: Gives the peak learning rate and the decay.
+        settings: Gives its kind, the peak learning rate and the decay.
     """
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise InputError("the model has no weights to train")
+    if settings.optimizer == "soap":
+        return Soap(weights, settings.learning_rate, BETAS, settings.weight_decay)
     is_real = all(weight.is_floating_point() for weight in weights)  # the fused kernel takes no complex ones
     return torch.optim.AdamW(weights, settings.learning_rate, BETAS, weight_decay=settings.weight_decay, fused=is_real)
 

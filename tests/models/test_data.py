@@ -161,7 +161,7 @@ def test_the_default_latent_grid_follows_the_spectrum(run):
         run(f"data-gen forced-turbulence --grid 48 --resolution 48 --samples 2 --warmup 15 --frames 50 --overwrite "
             f"--viscosity {viscosity}")  # fmt: skip
         with Dataset("runs/data.h5") as data:
-            config = plan(data, {"width": 2}).model.config
+            config = plan(data, {"width": 2, "carry": False}).model.config
         grids.append(config.latent_grid)
         assert (config.in_steps, config.out_steps, config.standardised) == (10, 40, False)
     assert grids == [20, 48]
