@@ -3,6 +3,11 @@ from . import diagnostics as diagnostics
 from . import initial as initial
 from . import plots as plots
 from . import shapes as shapes
+from .dynamics.interpolation import interpolate as interpolate
+from .dynamics.lyapunov import LyapunovSpectrum as LyapunovSpectrum
+from .dynamics.lyapunov import lyapunov_spectrum as lyapunov_spectrum
+from .dynamics.tracers import Paths as Paths
+from .dynamics.tracers import advect as advect
 from .equations.base import Equation as Equation
 from .equations.boussinesq import Boussinesq2D as Boussinesq2D
 from .equations.boussinesq import Boussinesq3D as Boussinesq3D

@@ -1,0 +1,1 @@
+"""What is integrated along a flow: tracers, and the perturbations that give its Lyapunov exponents."""
