@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from torch_cfd.errors import InputError
+from torch_cfd.runs import wakes
 from torch_cfd.runs.settings import RunSettings
 
 
@@ -254,6 +255,8 @@ PRESETS = {
         spacing=20,
         min_grid=96,
     ),
+    "cylinder": Preset("Vortex shedding behind a cylinder at Re = 100.", wakes.CYLINDER, 8, {}),
+    "airfoil": Preset("The wake of a NACA 0012 at 6 degrees and Re = 4000.", wakes.AIRFOIL, 4, {}),
 }
 
 
