@@ -19,6 +19,8 @@ NACA_THICKNESS = (0.2969, -0.1260, -0.3516, 0.2843, -0.1036)
 """The half-thickness over 5 t is these times √x, x, x², x³ and x⁴. The last one closes the trailing edge."""
 AIRFOIL_PANELS = 64
 """On each side. The polygon then lies within 1e-4 chords of the curve."""
+ON_SIDE = 1e-10
+"""A point this near to a polygon's side, as a share of the polygon's size, lies on it."""
 PAIRS_AT_ONCE = 2**18
 """Of a point and a polygon's side, so that temporaries stay in the cache."""
 
@@ -111,8 +113,14 @@ class Polygon(Shape):
         points = torch.stack(torch.broadcast_tensors(x, y), -1)[is_near]
         nearest = _nearest_sides(points, starts.detach(), ends.detach())  # only that side enters the graph
         near = _root(_squared_distance(points, starts[nearest], ends[nearest]))
-        distance = to_box.masked_scatter(is_near, near)
-        return torch.where(is_inside, -distance, distance)
+        near = torch.where(is_inside[is_near], -near, near)
+
+        # On a side itself the root has no gradient, but the height above the side's line has.
+        sides = (ends - starts)[nearest]
+        turning = _cross(starts, ends).sum().sign()
+        height = turning * _cross(points - starts[nearest], sides) / _root(sides.square().sum(1))
+        is_on_side = near.abs() < ON_SIDE * (highest - lowest).max()
+        return to_box.masked_scatter(is_near, torch.where(is_on_side, height, near))
 
 
 @dataclass(frozen=True)
@@ -223,6 +231,10 @@ def _require_room(grid: Grid, extents: Sequence[Tensor]) -> None:
 def _root(squared: Tensor) -> Tensor:
     """A square root whose gradient at 0 is 0."""
     return squared.clamp(min=torch.finfo(squared.dtype).tiny).sqrt()
+
+
+def _cross(first: Tensor, second: Tensor) -> Tensor:
+    return first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]
 
 
 def _squared_distance(points: Tensor, starts: Tensor, ends: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Link(NamedTuple):
@@ -29,9 +29,6 @@ class Monomial:
     factors: tuple[int, ...]
     magnitude: tuple[int, ...] = ()
     power: int = 0
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.product, self.coefficient, self.factors))
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation
-from torch_cfd.equations.linear import Coupled, Linear
+from torch_cfd.equations.linear import Coupled, LinearTerm
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Variable
-from torch_cfd.equations.wiring import Link, Monomial, Wiring
 from torch_cfd.forcings.base import Forced, Forcing, Resampled
 from torch_cfd.forcings.obstacles.penalties import Penalty, source_of, total_rate
 from torch_cfd.kinematics import velocity_factors
@@ -36,12 +35,14 @@ class Fused(Equation):
 
     @classmethod
     def of(cls, equation: Equation, like: Tensor) -> "Fused | None":
-        """`equation` for states `like` this one. None if it has no penalty, or other terms that need plain torch."""
-        forcings = equation.forcings
-        if equation.has_nonlinear or any(part.depends_on_state and not isinstance(part, Penalty) for part in forcings):
+        """`equation` for states `like` this one. None if it has no penalty, or terms that a penalty cannot join."""
+        others = [part for part in equation.forcings if not isinstance(part, Penalty)]
+        if equation.has_nonlinear or equation.stepped_closures or any(part.depends_on_state for part in others):
             return None
-        rate = total_rate(forcings, equation.grid)
-        return None if rate is None else cls(equation, rate.to(like))
+        rate = total_rate(equation.forcings, equation.grid)
+        if rate is None or not equation.polynomial_term().padded:
+            return None
+        return cls(equation, rate.to(like))
 
     @property
     def unknowns(self) -> tuple[Variable, ...]:
@@ -53,14 +54,14 @@ class Fused(Equation):
         last = torch.zeros_like(self.rate) if is_direction else self.rate
         return torch.cat([state, last.to(state).expand(*state.shape[:axis], 1, *last.shape)], axis)
 
-    def linear(self) -> Linear:
+    def linear_term(self) -> LinearTerm:
         symbols, coupled = self.origin.linear_term()
         entries: list[Tensor | complex] = list(symbols.split(1, -self.grid.ndim - 1))
         fields = self.origin.fields
         if not coupled:
-            return [*entries * (fields // len(entries)), 0.0]
+            return LinearTerm.of(self.grid, [*entries * (fields // len(entries)), 0.0])
         rows = [[*entries[start : start + fields], 0.0] for start in range(0, len(entries), fields)]
-        return Coupled([*rows, [0.0] * (fields + 1)])
+        return LinearTerm.of(self.grid, Coupled([*rows, [0.0] * (fields + 1)]))
 
     def polynomial(self) -> PolynomialTerm:
         origin = self.origin
@@ -75,7 +76,7 @@ class Fused(Equation):
             tendencies=[*(dict(enumerate(response)) for response in responses.unbind(1)), {}],
             alike=[range(group.start, group.stop) for group in origin.field_groups],
         )
-        return _added(origin.polynomial_term(), penalty)
+        return _without_twins(penalty + origin.polynomial_term())
 
 
 @dataclass(eq=False)
@@ -88,45 +89,29 @@ class _Pull(Forcing):
         return source_of(equation, self.penalty.pull(equation))
 
 
-def _added(first: PolynomialTerm, second: PolynomialTerm) -> PolynomialTerm:
-    """The sum of two terms, on the fields of the second. A factor that both have is transformed once."""
-    old = first.wiring
-    new = second.wiring
-    symbols = len(first.symbols)
-    gather = list(old.gather)
-    kinds = list(old.factor_kinds)
-    places = []
-    for factor, kind in enumerate(new.factor_kinds):
-        twin = next((other for other in range(old.factors) if _is_same(first, other, second, factor)), None)
-        places.append(len(kinds) if twin is None else twin)
-        if twin is None:
-            gather += [link._replace(target=len(kinds), symbol=link.symbol + symbols) for link in _links(new, factor)]
-            kinds.append(kind + old.factors)
-    monomials = [
-        Monomial(product + old.products, coefficient, tuple(places[factor] for factor in factors))
-        for product, coefficient, factors in new.monomials
-    ]
-    scatter = [link._replace(source=link.source + old.products, symbol=link.symbol + symbols) for link in new.scatter]
-    wiring = replace(
-        new,
-        gather=tuple(gather),
-        monomials=(*old.monomials, *monomials),
-        scatter=(*old.scatter, *scatter),
-        factor_kinds=tuple(kinds),
-        cotangent_kinds=(*old.cotangent_kinds, *(kind + old.products for kind in new.cotangent_kinds)),
+def _without_twins(term: PolynomialTerm) -> PolynomialTerm:
+    """The same term, with each factor transformed only once."""
+    wiring = term.wiring
+    factors = range(wiring.factors)
+    firsts = [next((other for other in range(factor) if _is_same(term, factor, other)), factor) for factor in factors]
+    kept = sorted(set(firsts))
+
+    def moved(indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(kept.index(firsts[index]) for index in indices)
+
+    monomials = [replace(old, factors=moved(old.factors), magnitude=moved(old.magnitude)) for old in wiring.monomials]
+    shared = replace(
+        wiring,
+        gather=tuple(link._replace(target=kept.index(link.target)) for link in wiring.gather if link.target in kept),
+        monomials=tuple(monomials),
+        factor_kinds=tuple(kept.index(firsts[wiring.factor_kinds[factor]]) for factor in kept),
     )
-    return PolynomialTerm(first.grid, wiring, first.symbols + second.symbols)
+    return replace(term, wiring=shared)
 
 
-def _links(wiring: Wiring, factor: int) -> list[Link]:
-    return [link for link in wiring.gather if link.target == factor]
-
-
-def _is_same(term: PolynomialTerm, factor: int, other_term: PolynomialTerm, other_factor: int) -> bool:
-    """Whether two terms' factors are the same constant combination of the fields."""
-    links = _links(term.wiring, factor)
-    others = _links(other_term.wiring, other_factor)
+def _is_same(term: PolynomialTerm, first: int, second: int) -> bool:
+    """Whether two factors are the same constant combination of the fields."""
+    links, others = ([link for link in term.wiring.gather if link.target == factor] for factor in (first, second))
     if term.tracked or [(link.source, link.unit) for link in links] != [(link.source, link.unit) for link in others]:
         return False
-    pairs = zip(links, others)
-    return all(torch.equal(term.symbols[link.symbol], other_term.symbols[other.symbol]) for link, other in pairs)
+    return all(torch.equal(term.symbols[link.symbol], term.symbols[other.symbol]) for link, other in zip(links, others))

@@ -86,7 +86,10 @@ def _array_spectrum(array: Tensor | np.ndarray, grid: Grid, edge: float) -> Tens
         raise InputError(f"a mask must lie between 0 and 1; got {mask.min().item():g} to {mask.max().item():g}")
     own = Grid(mask.shape, grid.length)
     widths = [max(edge, *pair) for pair in zip(sharpest_edges(grid), sharpest_edges(own))]
-    return _blurred(grid.retain(own.to_spectral(mask)), grid, widths, 0.0)
+    spectrum = grid.retain(own.to_spectral(mask))
+    for modes, points in zip(grid.modes(), own.shape):  # each value fills the cell around its point
+        spectrum = spectrum * torch.sinc(modes / points)
+    return _blurred(spectrum, grid, widths, 0.0)
 
 
 def _blurred(spectrum: Tensor, grid: Grid, widths: list[float], present: float) -> Tensor:
