@@ -1,11 +1,13 @@
 """The pieces that every figure is made of."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch_cfd import diagnostics, operators
 from torch_cfd._support.files import replacing
 from torch_cfd.equations.base import Equation
+from torch_cfd.forcings.obstacles.penalties import Obstacle
 from torch_cfd.grid import Grid
 
 DOTS_PER_INCH = 150
@@ -20,6 +23,9 @@ SMALLEST_SHOWN = 1e-35
 """An empty shell is drawn at this height, since a logarithmic axis has no 0."""
 OVERSHOOT = 0.02
 """A field such as a concentration may ripple past zero by this share of its size, and still count as one-sided."""
+BOUNDARY_LAYER_SHARE = 0.005
+"""Of the points, at each end of the colour scale. An obstacle's boundary layers would otherwise wash out its wake."""
+MOST_COLUMNS = 4
 PLANE_HEIGHT = 1 / 8
 """Of the box, for the plane that shows a 3-D field. Symmetric flows vanish on the planes at 0, 1/4 and 1/2."""
 
@@ -28,6 +34,15 @@ def new_figure(rows: int, columns: int, width: float = 3.2, height: float = 2.7)
     """A figure, and its axes as an array (`rows`, `columns`). Each panel is `width` by `height` inches."""
     figure = Figure((width * columns, height * rows), dpi=DOTS_PER_INCH, layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def new_panels(count: int, width: float = 3.2) -> tuple[Figure, list[Axes]]:
+    """A figure with `count` panels of `width` inches, in rows that fit a page."""
+    rows = math.ceil(count / MOST_COLUMNS)
+    figure, axes = new_figure(rows, math.ceil(count / rows), width)
+    for spare in axes.flat[count:]:
+        spare.remove()
+    return figure, list(axes.flat[:count])
 
 
 def save(figure: Figure, path: Path | str) -> None:
@@ -82,7 +97,7 @@ def draw_shells(axes: Axes, grid: Grid, wavenumbers: Tensor, values: Tensor, nam
     """
     shown = (wavenumbers > 0) & (wavenumbers <= min(grid.max_wavenumbers))
     axes.loglog(wavenumbers[shown], values[shown].abs().clamp(min=SMALLEST_SHOWN), **style)
-    axes.set(xlabel="$|k|$", ylabel=f"{name} per shell")
+    axes.set(xlabel="$|k|$", ylabel=f"{readable(name)} per shell")
 
 
 def picture(equation: Equation, field: Tensor) -> dict[str, np.ndarray]:
@@ -109,19 +124,54 @@ def picture(equation: Equation, field: Tensor) -> dict[str, np.ndarray]:
             shown[r"$\omega$"] = channels[part.start]
         else:
             shown.update(zip(equation.channel_names[part], channels[part]))
-    if grid.ndim == 3:
-        plane = int(PLANE_HEIGHT * grid.shape[2])
-        shown = {label: values[..., plane] for label, values in shown.items()}
-    return {label: values.numpy() for label, values in shown.items()}
+    return {readable(label): _in_plane(grid, values).numpy() for label, values in shown.items()}
 
 
-def fit_colours(image: Any, frames: Sequence[np.ndarray]) -> None:
-    """Give `image` one colour scale for all `frames`. It is symmetric about zero, unless they stay on one side."""
-    lowest = min(float(frame.min()) for frame in frames)
-    highest = max(float(frame.max()) for frame in frames)
+def readable(name: str) -> str:
+    """The `name` of a variable or a quantity as words. A formula stays as it is."""
+    return name if name.startswith("$") else name.replace("_", " ")
+
+
+def draw_frame(
+    axes: Axes, equation: Equation, values: np.ndarray, frames: Sequence[np.ndarray], title: str
+) -> AxesImage:
+    """Draw one of a field's 2-D frames, on a colour scale that suits them all, with any obstacles in grey.
+
+    Args:
+        axes: The panel.
+        equation: Whose field it is.
+        values: The frame, (x, y).
+        frames: All that share the scale.
+        title: The panel's.
+    """
+    grid = equation.grid
+    image = draw_field(axes, values, grid.length, title)
+    masks = [part.mask(grid).detach() for part in equation.forcings if isinstance(part, Obstacle)]
+    fit_colours(image, frames, BOUNDARY_LAYER_SHARE if masks else 0.0)
+    for mask in masks:
+        solid = np.ma.masked_less(_in_plane(grid, mask).numpy(), 0.5)
+        axes.imshow(solid.T, origin="lower", extent=image.get_extent(), cmap=ListedColormap(["grey"]))
+    return image
+
+
+def fit_colours(image: Any, frames: Sequence[np.ndarray], clipped: float = 0.0) -> None:
+    """Give an image one colour scale for several frames. It is symmetric about zero, unless they stay on one side.
+
+    Args:
+        image: What was drawn.
+        frames: All that share the scale.
+        clipped: The share of a frame's values that may lie beyond each end.
+    """
+    ends = np.array([np.quantile(frame, [clipped, 1 - clipped]) for frame in frames])
+    lowest = float(ends.min())
+    highest = float(ends.max())
     limit = max(-lowest, highest)
     is_one_sided = min(-lowest, highest) < OVERSHOOT * limit and lowest < highest
     if is_one_sided:
         image.set(cmap="viridis", clim=(lowest, highest))
     elif limit:
         image.set(clim=(-limit, limit))
+
+
+def _in_plane(grid: Grid, values: Tensor) -> Tensor:
+    return values[..., int(PLANE_HEIGHT * grid.shape[2])] if grid.ndim == 3 else values

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,11 +98,20 @@ def _in_memory(flow: Equation, values: Values, times: Times, sample: int) -> Fra
 def _equation_of(data: Dataset, sample: int) -> Equation:
     """The file's equation, or else a stand-in that knows only the names of its variables."""
     if data.physics is not None:
+        if _holds_every_mode(data):
+            with suppress(InputError):  # figures do without a forcing that is code
+                return data.equation(sample)
         try:
-            return data.equation(sample, forcing="none", parameters={"forcing": None})  # no figure needs it
+            return data.equation(sample, forcing="none", parameters={"forcing": None})
         except InputError as error:
             logger.warning("drawing the plain fields, since %s", error)
     return _Unstated(Grid(data.shape, data.length), data.fields)
+
+
+def _holds_every_mode(data: Dataset) -> bool:
+    """Only then do the frames give the force on an obstacle, which lies in the finest modes."""
+    computed = np.atleast_1d(data.attributes.get("grid", data.shape))
+    return bool((computed <= np.array(data.shape)).all())
 
 
 @dataclass(eq=False)

@@ -12,7 +12,17 @@ from torch import Tensor
 from torch_cfd import diagnostics
 from torch_cfd._support.files import replacing, require_writable
 from torch_cfd.equations.base import Equation
-from torch_cfd.plots.drawing import draw_field, draw_shells, draw_spectrum, fit_colours, new_figure, picture, save
+from torch_cfd.plots.drawing import (
+    draw_frame,
+    draw_shells,
+    draw_spectrum,
+    fit_colours,
+    new_figure,
+    new_panels,
+    picture,
+    readable,
+    save,
+)
 from torch_cfd.plots.frames import Frames, Subject, Times, Values, opened, stored
 from torch_cfd.runs.statistics import reported
 from torch_cfd.storage import Dataset
@@ -113,8 +123,7 @@ def _fields(trajectory: Frames) -> Figure:
     figure, axes = new_figure(len(pictures), len(times), width=2.8)
     for row, (label, frames) in zip(axes, pictures.items()):
         for panel, time, values in zip(row, times, frames):
-            image = draw_field(panel, values, grid.length, trajectory.title(time))
-            fit_colours(image, frames)
+            image = draw_frame(panel, trajectory.flow, values, frames, trajectory.title(time))
             panel.label_outer()
         figure.colorbar(image, ax=row, label=label, shrink=0.85)
     return figure
@@ -139,7 +148,7 @@ def _space_and_time(trajectory: Frames) -> Figure:
 def _spectra(trajectory: Frames) -> Figure:
     flow = trajectory.flow
     names = (flow.spectral_quantities or flow.channel_names)[:MOST_PANELS]
-    figure, (panels,) = new_figure(1, len(names), width=3.6)
+    figure, panels = new_panels(len(names), width=3.6)
     for time, frame in trajectory.spread(STILL_FRAMES):
         label = trajectory.title(time)
         if flow.spectral_quantities:
@@ -160,10 +169,10 @@ def _series(trajectory: Frames) -> Figure:
         times.append(time)
         rows.append(_measures(trajectory.flow, frame))
     names = list(rows[0])[:MOST_PANELS]
-    figure, (panels,) = new_figure(1, len(names))
+    figure, panels = new_panels(len(names))
     for panel, name in zip(panels, names):
         panel.plot(times, [row[name] for row in rows], marker="o" if len(times) == 1 else "")
-        panel.set(xlabel=trajectory.time_label, ylabel=name)
+        panel.set(xlabel=trajectory.time_label, ylabel=readable(name))
     return figure
 
 
@@ -186,8 +195,7 @@ def _animate(trajectory: Frames, path: Path) -> None:
         panel.set(xlabel="$x$", ylabel=label, title="$t$")
         redraw = line.set_ydata
     else:
-        image = draw_field(panel, frames[0], grid.length, "$t$")
-        fit_colours(image, frames)
+        image = draw_frame(panel, trajectory.flow, frames[0], frames, "$t$")
         figure.colorbar(image, label=label)
         redraw = image.set_data
     figure.draw_without_rendering()
