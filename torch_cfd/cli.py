@@ -4,8 +4,9 @@ import logging
 from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
 
-from torch_cfd._support.command_line import RUNS, Parser, given, user_path
+from torch_cfd._support.command_line import DATA, RUNS, Parser, given, user_path
 from torch_cfd._support.flags import name_or_path
+from torch_cfd.closures.settings import Comparison
 from torch_cfd.runs.catalogue import INITIAL_KINDS
 from torch_cfd.runs.presets import PRESETS
 from torch_cfd.runs.settings import RunSettings
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _add_simulate(commands.add_parser("simulate", help=text, description=text))
     text = "Draw a trajectory of a dataset."
     _add_plot(commands.add_parser("plot", help=text, description=text))
+    text = "Train and tune closures on a dataset, and compare them with the plain solver on several grids."
+    _add_closures(commands.add_parser("closures", help=text, description=text))
     return parser.run(arguments)
 
 
@@ -67,6 +70,25 @@ def _add_plot(parser: Parser) -> None:
     )
     parser.add_output(None, "the folder for the figures (default: DATA-figures)")
     parser.add_equation()
+
+
+def _add_closures(parser: Parser) -> None:
+    parser.set_defaults(command=_closures)
+    parser.add_argument("data", nargs="?", type=user_path, default=DATA, help="a dataset (default: %(default)s)")
+    parser.add_output(RUNS / "closures", "the folder for the results, the figure and the fitted closures")
+    parser.add_device()
+    parser.add_equation()
+    parser.add_settings("the comparison", Comparison())
+
+
+def _closures(options: Namespace) -> None:
+    from torch_cfd._support import cluster
+    from torch_cfd.closures.comparison import compare
+
+    settings = Comparison(**given(options, Comparison))
+    device = cluster.start(options.device)
+    if cluster.is_leader():
+        print(compare(options.data, options.out, settings, device, options.overwrite).table())
 
 
 def _simulate(options: Namespace) -> None:

@@ -1,6 +1,7 @@
 from .base import KernelClosure as KernelClosure
 from .base import OnSpectra as OnSpectra
 from .closed import Closed as Closed
+from .comparison import compare as compare
 from .damping import ShellDamping as ShellDamping
 from .damping import SpectralViscosity as SpectralViscosity
 from .dynamic import DynamicLeith as DynamicLeith
@@ -12,6 +13,7 @@ from .filters import Filter as Filter
 from .filters import GaussianFilter as GaussianFilter
 from .filters import SharpFilter as SharpFilter
 from .gradient_model import GradientModel as GradientModel
+from .settings import Comparison as Comparison
 from .solvers import ClosedSolver as ClosedSolver
 from .solvers import Window as Window
 from .solvers import windows_of as windows_of

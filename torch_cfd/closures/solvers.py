@@ -26,6 +26,7 @@ from torch_cfd.stepping.stability import Stability
 if TYPE_CHECKING:
     from torch_cfd.storage import Dataset
 
+ALL_FRAMES = slice(None)
 STEP_SLACK = 1.02
 """A step is short enough if the error is within this factor of that with much shorter ones."""
 MOST_DOUBLINGS = 8
@@ -60,7 +61,12 @@ class Window:
 
 
 def windows_of(
-    data: Dataset, samples: Sequence[int], frames: int, count: int, device: torch.device | str = "cpu"
+    data: Dataset,
+    samples: Sequence[int],
+    frames: int,
+    count: int,
+    device: torch.device | str = "cpu",
+    span: slice = ALL_FRAMES,
 ) -> list[Window]:
     """Windows that are spread evenly over some trajectories and their times.
 
@@ -70,17 +76,21 @@ def windows_of(
         frames: How many follow each window's first.
         count: The most windows.
         device: Where their frames go.
+        span: The frames of each trajectory that they may hold.
     """
-    starts = len(data.times) - frames
+    usable = range(len(data.times))[span]
+    starts = len(usable) - frames
     if frames < 1 or starts < 1 or not len(samples):
-        raise InputError(f"a forecast of {frames} frames needs a trajectory of {frames + 1}; {data.path} has none")
+        raise InputError(
+            f"a forecast of {frames} frames needs {frames + 1} in a row, and {data.path} offers {len(usable)}"
+        )
     offsets = data.spacing * np.arange(frames + 1)
-    places = np.unique(np.linspace(0, len(samples) * starts - 1, count).round().astype(int))
+    places = np.unique(np.linspace(0, len(samples) * starts - 1, min(count, len(samples) * starts)).round().astype(int))
     flows: dict[int, Equation] = {}
     windows = []
     for place in places.tolist():
         row = int(samples[place // starts])
-        start = place % starts
+        start = usable[place % starts]
         if row not in flows:
             flows[row] = data.equation(row, dealias="3/2")
         times = (data.times[start] + offsets).tolist()

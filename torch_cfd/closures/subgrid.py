@@ -1,7 +1,5 @@
 """The exact term that the scales beyond a filter add to the equation of those within it."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from torch_cfd import diagnostics
@@ -30,30 +28,14 @@ def subgrid_term(flow: Equation, field: Tensor, coarse: Grid, filter: Filter = T
     if coarse.length != flow.grid.length or any(a > b for a, b in zip(coarse.max_modes, flow.grid.max_modes)):
         raise InputError(f"the coarse grid must be the box of {flow.grid} with no more modes; got {coarse}")
     coarse_flow = flow.unclosed().on(coarse)
-    term = subgrid_spectrum(
-        lambda state: quadratic_tendency(flow, state),
-        lambda state: quadratic_tendency(coarse_flow, state),
-        lambda spectrum: filter.on_spectrum(coarse, spectrum),
-        flow.to_state(field),
-    )
-    return coarse_flow.to_field(term)
+    return coarse_flow.to_field(subgrid_spectrum(flow, coarse_flow, filter, flow.to_state(field)))
 
 
-def subgrid_spectrum(
-    fine: Callable[[Tensor], Tensor],
-    coarse: Callable[[Tensor], Tensor],
-    filtered: Callable[[Tensor], Tensor],
-    state: Tensor,
-) -> Tensor:
-    """Π in the coarse grid's modes.
-
-    Args:
-        fine: N on the grid of `state`.
-        coarse: N on the coarse grid.
-        filtered: F, from the one grid's spectra to the other's.
-        state: (..., field, *modes).
-    """
-    return filtered(fine(state)) - coarse(filtered(state))
+def subgrid_spectrum(flow: Equation, coarse_flow: Equation, filter: Filter, state: Tensor) -> Tensor:
+    """Π of `filter` for a `state` (..., field, *modes) of `flow`, in the modes of the same `coarse_flow`."""
+    coarse = coarse_flow.grid
+    exact = filter.on_spectrum(coarse, quadratic_tendency(flow, state))
+    return exact - quadratic_tendency(coarse_flow, filter.on_spectrum(coarse, state))
 
 
 def subgrid_transfer(flow: Equation, filtered: Tensor, term: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:

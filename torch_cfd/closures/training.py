@@ -159,6 +159,11 @@ def best_closure(
     flow = windows[0].flow
     if isinstance(flow, Closed) and flow.rebuildable:
         solvers.append(fit_damping(windows, unpadded_shape(data.shape, CHEAP_REFINEMENT), padded=False))
+    return best_of(solvers, windows)
+
+
+def best_of(solvers: Sequence[ClosedSolver], windows: Sequence[Window]) -> ClosedSolver:
+    """The one of the `solvers` with the least error in the last frame, on a few of the `windows`."""
     few = spread(windows, TUNING_WINDOWS)
     return min(solvers, key=lambda solver: solver.mean_errors(few)[-1].item())
 

@@ -91,6 +91,8 @@ def from_data(value: Any, name: str, annotation: Any = Any) -> Any:
     """
     if isinstance(value, Mapping):
         return _part(value, name)
+    if name == "closure" and isinstance(value, str):  # a model with its defaults
+        return _part({"kind": value}, name)
     if not isinstance(value, list | str | int | float):
         return value
     checker = _checker(annotation)
