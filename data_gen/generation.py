@@ -84,7 +84,7 @@ def generate(
 
     if fill(path, blueprint, compute, _batch(ensemble, device), "generate", overwrite, extend) and cluster.is_leader():
         with Dataset(path) as data:
-            warn_if_unresolved(data.file["spectral_tail"][:])
+            warn_if_unresolved(ensemble, data.file["spectral_tail"][:])
         logger.info("Wrote %d trajectories of %d frames to %s.", samples, frames, path)
     return path
 

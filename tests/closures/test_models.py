@@ -243,7 +243,7 @@ def test_a_module_may_work_on_fields_or_on_spectra():
         ratio = cfd.solve(flow, wave, [1.0], 0.025, compiled=False).norm() / wave.norm()
         assert torch.autograd.grad(ratio, module.rate)[0].item() == pytest.approx(-math.exp(-0.3))
         assert len(flow.closures) == 1
-        assert not flow.symmetries()
+        assert len(flow.symmetry_group()) == 1
 
 
 def test_on_another_grid_a_module_keeps_its_own_and_a_model_follows_the_cells():

@@ -25,10 +25,15 @@ def subgrid_term(flow: Equation, field: Tensor, coarse: Grid, filter: Filter = T
     Returns:
         (..., [field,] *coarse.shape).
     """
-    if coarse.length != flow.grid.length or any(a > b for a, b in zip(coarse.max_modes, flow.grid.max_modes)):
-        raise InputError(f"the coarse grid must be the box of {flow.grid} with no more modes; got {coarse}")
-    coarse_flow = flow.unclosed().on(coarse)
+    coarse_flow = coarsened(flow, coarse)
     return coarse_flow.to_field(subgrid_spectrum(flow, coarse_flow, filter, flow.to_state(field)))
+
+
+def coarsened(flow: Equation, coarse: Grid) -> Equation:
+    """`flow` without its closure on the grid `coarse`, which must have no mode that its own lacks."""
+    if coarse.length != flow.grid.length or any(a > b for a, b in zip(coarse.max_modes, flow.grid.max_modes)):
+        raise InputError(f"a filter needs the box of {flow.grid} with no more modes; got {coarse}")
+    return flow.unclosed().on(coarse)
 
 
 def subgrid_spectrum(flow: Equation, coarse_flow: Equation, filter: Filter, state: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import ForcingLike
 from torch_cfd.grid import Grid
 from torch_cfd.operators import solenoidal, velocity_symbols
+from torch_cfd.parameters import is_set
 
 
 @dataclass(eq=False)
@@ -68,10 +68,10 @@ class Incompressible(Closed):
         grid = self.grid
         squared = grid.wavenumber_squared()
         symbol = -self.coefficient(self.viscosity, "viscosity") * squared - self.coefficient(self.drag, "drag")
-        if _is_set(self.hyperviscosity):
+        if is_set(self.hyperviscosity):
             hyperviscosity = self.coefficient(self.hyperviscosity, "hyperviscosity")
             symbol = symbol - hyperviscosity * squared**self.hyperviscosity_order
-        if _is_set(self.beta):
+        if is_set(self.beta):
             if grid.ndim != 2:
                 raise InputError(f"the β term needs a grid of 2 dimensions; got {grid.shape}")
             rossby = 1j * grid.wavenumbers()[0] * grid.inverse_wavenumber_squared()
@@ -91,10 +91,8 @@ class Incompressible(Closed):
 
     def symmetries(self) -> list[Symmetry]:
         """Every mirror and exchange of axes along which neither the mean flow nor a Rossby wave runs."""
-        if self.has_own_closure:
-            return []
-        directed = {axis for axis, speed in enumerate(self.mean_flow) if _is_set(speed)}
-        if _is_set(self.beta):
+        directed = {axis for axis, speed in enumerate(self.mean_flow) if is_set(speed)}
+        if is_set(self.beta):
             directed.add(0)
         free = [axis for axis in range(self.grid.ndim) if axis not in directed]
         return [*map(self.mirror, free), *itertools.starmap(self.swap, itertools.combinations(free, 2))]
@@ -201,7 +199,3 @@ class NavierStokes3D(NavierStokesVelocity):
     """`NavierStokesVelocity` in three dimensions: arrays are (..., 3 + scalars, nx, ny, nz)."""
 
     dimensions = (3,)
-
-
-def _is_set(parameter: Parameter) -> bool:
-    return isinstance(parameter, Tensor) or bool(np.any(parameter))

@@ -85,6 +85,8 @@ def _earlier_shape(ensemble: Ensemble, job: Job, path: Path, overwrite: bool) ->
 
 
 def _found_shape(ensemble: Ensemble, device: torch.device) -> tuple[int, ...]:
+    if ensemble.example.closure is not None:  # it stands for what the grid lacks
+        return ensemble.shape
     if ensemble.is_drawn and is_a_presets_flow(ensemble.settings):
         return ensemble.shape
     least = ensemble.shape

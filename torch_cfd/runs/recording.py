@@ -12,6 +12,8 @@ from torch import Tensor
 
 from torch_cfd._support.jobs import Job
 from torch_cfd._support.memory import require_memory
+from torch_cfd.closures.filters import FILTERS
+from torch_cfd.closures.subgrid import coarsened, subgrid_spectrum
 from torch_cfd.errors import BlowUpError, ResolutionWarning
 from torch_cfd.grid import Grid
 from torch_cfd.runs import flows
@@ -24,6 +26,9 @@ from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.resolution import resolution_warning
 from torch_cfd.stepping.solver import trajectory, working_bytes
 from torch_cfd.storage import Blueprint, Piece, require_room
+
+SUBGRID = "_subgrid"
+"""Ends the name of a variable's subgrid term."""
 
 
 def run_blueprint(ensemble: Ensemble, job: Job, indices: Sequence[int], origin: str = "") -> Blueprint:
@@ -42,6 +47,11 @@ def run_blueprint(ensemble: Ensemble, job: Job, indices: Sequence[int], origin: 
     source = flows.steady_source(settings, shape) if ensemble.source is None else Grid(shape).resample(ensemble.source)
     blueprint.describe(settings, source, flows.viscosities(settings, indices))
     blueprint.attributes["grid"] = ensemble.shape
+    if settings.filter != "none":
+        coarsened(ensemble.example, _stored_grid(settings))  # refuses, before any file is made, what cannot be filtered
+        for name in variables:
+            dims, _ = blueprint.variables[name]
+            blueprint.add(name + SUBGRID, dims)
     blueprint.add("spectral_tail", ("sample",), "float64")
     blueprint.constants["trajectory"] = (("sample",), trajectory_numbers(ensemble, job, indices, origin))
     return blueprint
@@ -53,7 +63,8 @@ def require_resources(ensemble: Ensemble, samples: int, path: Path) -> None:
     grid = Grid(ensemble.shape, settings.length, settings.dealias)
     size = frame_bytes(ensemble, ensemble.shape)
     require_memory(working_bytes(grid, size, size), f"a grid of {shape_text(grid.shape)} points")
-    require_room(path, samples * settings.frames * frame_bytes(ensemble, settings.stored_shape))
+    arrays = 1 if settings.filter == "none" else 2
+    require_room(path, arrays * samples * settings.frames * frame_bytes(ensemble, settings.stored_shape))
 
 
 def frame_bytes(ensemble: Ensemble, shape: Sequence[int]) -> int:
@@ -86,6 +97,7 @@ class Recorder:
         self.tails = np.zeros(len(rows))
         self.integrator = Integrator(ensemble.equation(self.indices), self.state, self.settings.stepper)
         self._sampler = Sampler(self.settings, ensemble.shape)
+        self._filtered = None if self.settings.filter == "none" else Filtered(ensemble, self.indices)
 
     @torch.no_grad()
     def pieces(self, t0: float, start: int, stop: int) -> Iterator[Piece]:
@@ -105,8 +117,40 @@ class Recorder:
 
     def _piece(self, members: list[int], first_frame: int, frames: Tensor) -> Piece:
         self.tails[members] = np.maximum(self.tails[members], largest_tails(self.integrator.equation, frames))
-        arrays = {"spectral_tail": self.tails[members]} | self.blueprint.split(self._sampler(frames))
+        arrays = {"spectral_tail": self.tails[members]}
+        if self._filtered is not None:
+            frames, terms = self._filtered(members, frames)
+            arrays |= {name + SUBGRID: term for name, term in self.blueprint.split(self._sampler(terms)).items()}
+        arrays |= self.blueprint.split(self._sampler(frames))
         return Piece([self.rows[member] for member in members], first_frame, arrays)
+
+
+class Filtered:
+    """Filters frames, and finds their subgrid terms.
+
+    Args:
+        ensemble: Its settings name the filter.
+        indices: The samples of a batch.
+    """
+
+    def __init__(self, ensemble: Ensemble, indices: Sequence[int]) -> None:
+        settings = ensemble.settings
+        self._filter = FILTERS[settings.filter](settings.filter_width)
+        self._grid = _stored_grid(settings)
+        self._flows = [ensemble.equation([index]) for index in indices]
+        self._coarse_flows = [coarsened(flow, self._grid) for flow in self._flows]
+
+    def __call__(self, members: Sequence[int], frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The spectra of both on the stored grid, for `frames` (member, time, field, *modes) of some `members`."""
+        terms = [
+            subgrid_spectrum(self._flows[member], self._coarse_flows[member], self._filter, own)
+            for member, own in zip(members, frames)
+        ]
+        return self._filter.on_spectrum(self._grid, frames), torch.stack(terms)
+
+
+def _stored_grid(settings: RunSettings) -> Grid:
+    return Grid(settings.stored_shape, settings.length, settings.dealias)
 
 
 class Sampler:
@@ -138,8 +182,8 @@ class Sampler:
         return self._grid.to_physical(spectra)[self._kept].contiguous()
 
 
-def warn_if_unresolved(tails: np.ndarray) -> None:
-    """Warn if any of a file's `tails`, (sample,), shows that the computing grid was too coarse."""
+def warn_if_unresolved(ensemble: Ensemble, tails: np.ndarray) -> None:
+    """Warn if any of the `tails` (sample,) of `ensemble` shows that its grid was too coarse, and it has no closure."""
     message = resolution_warning(float(tails.max()))
-    if message:
+    if message and ensemble.example.closure is None:
         warnings.warn(message, ResolutionWarning, stacklevel=3)

@@ -45,6 +45,10 @@ class RunSettings(Physics):
     """The stored grid: one size, or one per axis."""
     sampling: Literal["truncated", "points"] = "truncated"
     """Store the modes that fit the stored grid, or the computed field's values at its points."""
+    filter: Literal["none", "sharp", "gaussian", "box"] = "none"
+    """Store filtered fields, each with its exact subgrid term as NAME_subgrid."""
+    filter_width: PositiveFloat = 1.0
+    """The filter's width, in cells of the stored grid."""
     grid: Sizes | None = None
     """The computing grid. By default it is the preset's, or one on which a trial run resolves the flow."""
     min_grid: NonNegativeInt = 0
@@ -81,6 +85,8 @@ class RunSettings(Physics):
             foreign["initial_wavenumber"] = "this initial field"
         if is_reference(self.initial) or self.initial == "rest":
             foreign["initial_amplitude"] = "this initial field"
+        if self.filter == "none":
+            foreign["filter_width"] = "a run without a filter"
         if self.initial != "power-law":
             foreign["initial_slope"] = "this initial field"
         return foreign
@@ -105,6 +111,8 @@ class RunSettings(Physics):
             raise ValueError(
                 f"after a warmup of {self.warmup:g}, floating point cannot tell times {self.spacing:g} apart"
             )
+        if self.filter != "none" and self.sampling == "points":
+            raise ValueError("a filter ends with truncation to the stored grid, so it cannot go with sampling points")
         allowed = INITIAL_KINDS.get(self.initial)
         if allowed and (self.is_classic or self.dimensions) and self.ndim not in allowed:
             raise ValueError(f"{self.initial} is a {' or '.join(f'{n}-D' for n in allowed)} initial field")

@@ -82,7 +82,7 @@ def simulate(
             _record(Recorder(ensemble, blueprint, [0], device), writer, ensemble.t0)
     logger.info("%s is up to date." if writer is None else "Wrote %s.", path)
     with Dataset(path) as result:
-        warn_if_unresolved(result.file["spectral_tail"][:])
+        warn_if_unresolved(ensemble, result.file["spectral_tail"][:])
         final, _ = saved_state(result.file, settings.frames, flow)
     last = {"time": blueprint.times[-1]} | reported(flow, flow.to_field(final).double())
     return [first, last]
