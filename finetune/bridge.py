@@ -169,7 +169,7 @@ class Bridge:
     def find_coarse_level(self, frames: Tensor) -> bool:
         """Keep `coarse` if it holds all of `frames`, or else look for one that does. True if it changed."""
         equation = self.integrator.equation
-        if not equation.rebuildable or self.integrator.has_closure:
+        if not equation.rebuildable or equation.closures or self.integrator.has_closure:
             return False
         if self.coarse is not None and self._holds(self.coarse.grid, frames):
             return False

@@ -130,7 +130,7 @@ def finer_grids(flow: Equation, than: Grid) -> Iterator[Grid]:
         flow: The equation, on the frames' grid.
         than: The grid to start above.
     """
-    if not flow.rebuildable or any(forcing.is_closure for forcing in flow.forcings):
+    if not flow.rebuildable or flow.closures:
         return
     for ratio in RUNGS:
         shape = [2 * math.ceil(ratio * n / 2) for n in flow.grid.shape]

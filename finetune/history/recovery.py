@@ -11,8 +11,9 @@ from torch import Tensor
 
 from finetune.history import checks
 from finetune.history.findings import Findings, Kind
+from finetune.history.gains import BETTER, gain_after_fit, is_still_falling, with_best_gain
 from finetune.history.levels import Level, finer_grids, on_grid
-from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES, Observations
+from finetune.history.observations import FEWEST_TESTS, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
@@ -38,13 +39,6 @@ OPENING_GRADIENTS = 18
 """For a fit of the first frames alone, which only shortens the time that the hidden scales take to fall in."""
 FIT_ROUNDS = 4
 
-GAINS = (1.0, 0.6, 0.35, 0.2, 0.1, 0.0)
-BETTER = 0.998
-"""Another gain or sampling must lower the misfit below this share."""
-STILL_FALLING = 0.7
-"""A misfit that falls to this share over the last frames comes from the hidden scales, and not from noise."""
-ROUNDING_MISFIT = 1e-5
-"""A misfit below this is not searched for noise."""
 NEARLY_EXACT = 1e-4
 """With a misfit below this, the work is done in double precision."""
 SINGLE_PRECISION_RANGE = 1e6
@@ -134,6 +128,8 @@ def level_work(flow: Equation, options: History, work: float = LEVEL_WORK) -> fl
 
 
 class _Search:
+    """The steps of `recover`. Each takes the best sweep so far, and returns a better one."""
+
     def __init__(self, flow: Equation, observations: Observations, options: History) -> None:
         self.flow = flow
         self.observations = observations
@@ -144,6 +140,7 @@ class _Search:
         stated = Stated(flow, observations.times if observations.tests else np.arange(2.0))
         self.parameters = Parameters(stated)
         self.names = _names_to_fit(options.fit, stated)
+        self.noise = 0.0 if options.sampling == "exact" else options.noise
         self.native = False
         self.fitted_every_frame = False
         self.earlier_start: Tensor | None = None
@@ -166,15 +163,13 @@ class _Search:
         sweep = self._with_best_parameters(sweep, probe)
         if sweep.level.grid != self.flow.grid and sweep.grid_error > sweep.misfit:
             return sweep if sweep.gain == 1 else sweep.but(gain=1.0)  # this grid's own error would pass for noise
-        return self._with_best_gain(sweep)
+        return with_best_gain(sweep, self.noise)
 
     def with_faint_noise(self, sweep: Sweep, probe: Level) -> Sweep:
         """Look for noise that the probe's own error hid, if the misfit has stopped falling on a finer level."""
-        misfits = self.observations.misfits(sweep.innovations)[self.observations.tests]
-        falling = len(misfits) > RECENT_FRAMES and misfits[-1] < STILL_FALLING * misfits[-RECENT_FRAMES - 1]
-        if sweep.level is probe or sweep.gain < 1 or falling or self.fitted_every_frame:
+        if sweep.level is probe or sweep.gain < 1 or is_still_falling(sweep) or self.fitted_every_frame:
             return sweep
-        noisy = self._with_best_gain(sweep.but(fitted=False))
+        noisy = with_best_gain(sweep.but(fitted=False), self.noise)
         return noisy if noisy.gain < 1 else sweep
 
     def climb(self, sweep: Sweep, work: float, probe: Level | None) -> Sweep:
@@ -213,8 +208,7 @@ class _Search:
             return sweep
         guess = sweep
         self.fitted_every_frame = frames == len(self.observations.frames)
-        lower_gain = sweep.gain if sweep.gain == 1 else GAINS[min(GAINS.index(sweep.gain) + 1, len(GAINS) - 1)]
-        sweep = sweep.but(gain=lower_gain, fitted=True)
+        sweep = sweep.but(gain=gain_after_fit(sweep.gain), fitted=True)
         prior = prior_power(guess)
         for number in range(FIT_ROUNDS):
             free = self.parameters.sensitivities(sweep, self.names) if self.names else None
@@ -224,7 +218,7 @@ class _Search:
             remaining -= spent
             gain = sweep.gain
             if self.fitted_every_frame:
-                sweep = self._with_best_gain(self._with_best_parameters(sweep, sweep.level))
+                sweep = with_best_gain(self._with_best_parameters(sweep, sweep.level), self.noise)
                 prior = prior_power(sweep)
             if remaining < FIT_ROUNDS or (number and gain == sweep.gain):
                 break
@@ -302,32 +296,6 @@ class _Search:
             return bool(observations.tests)
         nyquist = (observations.frames - observations.grid.to_physical(observations.spectra)) / observations.sizes
         return bool(nyquist.square().mean().sqrt() > checks.EXACT_MISFIT)
-
-    def _with_best_gain(self, sweep: Sweep) -> Sweep:
-        noise = self.options.noise
-        if noise == 0 or self.options.sampling == "exact" or (noise is None and sweep.misfit < ROUNDING_MISFIT):
-            return sweep
-        if noise is not None:
-            wanted = 1 - (noise / max(sweep.misfit, noise)) ** 2
-            return sweep.but(gain=min(GAINS, key=lambda gain: abs(gain - wanted)))
-        if len(self.observations.tests) == 1:  # its misfit is the same for every gain
-            return sweep.but(gain=GAINS[1] if checks.looks_like_noise(sweep) else 1.0)
-        first = sweep
-        for gain in GAINS[GAINS.index(first.gain) + 1 :]:
-            trial = sweep.but(gain=gain)
-            # Noise that soon dies away hardly shows in the misfit. So once a state is fitted, a draw goes to less gain.
-            may_be_noisy = sweep.gain < 1 or self.observations.present is not None
-            if not trial.misfit < sweep.misfit * (1 / BETTER if sweep.fitted and may_be_noisy else BETTER):
-                break
-            sweep = trial
-        if sweep is not first:
-            return sweep
-        for gain in reversed(GAINS[: GAINS.index(first.gain)]):
-            trial = sweep.but(gain=gain)
-            if not trial.misfit < BETTER * sweep.misfit:
-                break
-            sweep = trial
-        return sweep
 
     def _with_best_parameters(self, sweep: Sweep, probe: Level) -> Sweep:
         if not self.names:
