@@ -26,6 +26,8 @@ OVERSHOOT = 0.02
 BOUNDARY_LAYER_SHARE = 0.005
 """Of the points, at each end of the colour scale. An obstacle's boundary layers would otherwise wash out its wake."""
 MOST_COLUMNS = 4
+GAP_COLOUR = "black"
+"""White would read as zero."""
 PLANE_HEIGHT = 1 / 8
 """Of the box, for the plane that shows a 3-D field. Symmetric flows vanish on the planes at 0, 1/4 and 1/2."""
 
@@ -63,10 +65,10 @@ def draw_field(
         title: The panel's.
         limit: The top of the scale. By default it is the largest magnitude.
     """
-    limit = limit or float(np.abs(values).max()) or 1.0
+    limit = limit or max(map(abs, value_range([values]))) or 1.0
     extent = (0, length[0], 0, length[1])
     image = axes.imshow(values.T, origin="lower", extent=extent, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    axes.set(title=title, xlabel="$x$", ylabel="$y$")
+    axes.set(facecolor=GAP_COLOUR, title=title, xlabel="$x$", ylabel="$y$")
     return image
 
 
@@ -118,8 +120,7 @@ def picture(equation: Equation, field: Tensor) -> dict[str, np.ndarray]:
         is_the_flow = variable == equation.momentum
         if variable.kind == "velocity" and grid.ndim > 1:
             symbol = r"$\omega$" if grid.ndim == 2 else r"$\omega_z$"
-            curl = operators.vorticity(grid, channels[part]).reshape(-1, *grid.shape)
-            shown[symbol if is_the_flow else f"curl of {variable.name}"] = curl[-1]
+            shown[symbol if is_the_flow else f"curl of {variable.name}"] = _spin(grid, channels[part])
         elif variable.name == "vorticity" and not variable.components:
             shown[r"$\omega$"] = channels[part.start]
         else:
@@ -162,15 +163,31 @@ def fit_colours(image: Any, frames: Sequence[np.ndarray], clipped: float = 0.0) 
         frames: All that share the scale.
         clipped: The share of a frame's values that may lie beyond each end.
     """
-    ends = np.array([np.quantile(frame, [clipped, 1 - clipped]) for frame in frames])
-    lowest = float(ends.min())
-    highest = float(ends.max())
+    lowest, highest = value_range(frames, clipped)
     limit = max(-lowest, highest)
     is_one_sided = min(-lowest, highest) < OVERSHOOT * limit and lowest < highest
     if is_one_sided:
         image.set(cmap="viridis", clim=(lowest, highest))
     elif limit:
         image.set(clim=(-limit, limit))
+
+
+def value_range(frames: Sequence[np.ndarray], clipped: float = 0.0) -> tuple[float, float]:
+    """The lowest and the highest value in `frames` outside their gaps, with `clipped` as in `fit_colours`."""
+    known = (frame[~np.isnan(frame)] for frame in frames)
+    ends = [np.quantile(values, [clipped, 1 - clipped]) for values in known if values.size]
+    return (float(np.min(ends)), float(np.max(ends))) if ends else (0.0, 0.0)
+
+
+def _spin(grid: Grid, velocity: Tensor) -> Tensor:
+    """∂x v − ∂y u. A transform would spread a gap everywhere, so a velocity with gaps gets central differences."""
+    if not velocity.isnan().any():
+        return operators.vorticity(grid, velocity).reshape(-1, *grid.shape)[-1]
+
+    def slope(values: Tensor, axis: int) -> Tensor:
+        return (values.roll(-1, axis) - values.roll(1, axis)) * grid.shape[axis] / (2 * grid.length[axis])
+
+    return slope(velocity[1], 0) - slope(velocity[0], 1)
 
 
 def _in_plane(grid: Grid, values: Tensor) -> Tensor:

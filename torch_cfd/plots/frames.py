@@ -1,5 +1,6 @@
 """One trajectory to draw, whether it lies in memory or in a file."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,10 @@ Values = Tensor | np.ndarray | None
 Times = Sequence[float] | Tensor | np.ndarray | None
 
 
+class NoWholeFrame(InputError):
+    """A figure cannot be drawn, since every frame has gaps."""
+
+
 @dataclass
 class Frames:
     """A trajectory whose frames are read only when they are drawn.
@@ -41,13 +46,33 @@ class Frames:
 
     def spread(self, most: int) -> Iterator[tuple[float, Tensor]]:
         """Up to `most` frames, evenly spread, with their times."""
-        count = len(self.times)
-        for index in np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist():
+        for index in self._indices(most):
             yield float(self.times[index]), self.read(index)
+
+    def spread_whole(self, most: int) -> Iterator[tuple[float, Tensor]]:
+        """`spread`, in which a frame with gaps gives way to the next whole one.
+
+        Raises:
+            NoWholeFrame: Every frame has gaps.
+        """
+        found = False
+        for first, stop in itertools.pairwise([*self._indices(most), len(self.times)]):
+            for index in range(first, stop):
+                frame = self.read(index)
+                if not frame.isnan().any():
+                    found = True
+                    yield float(self.times[index]), frame
+                    break
+        if not found:
+            raise NoWholeFrame("spectra and series need a frame without gaps, and this trajectory has none")
 
     def title(self, time: float) -> str:
         """What to call the frame at `time`."""
         return f"{self.time_label} = {time:.4g}"
+
+    def _indices(self, most: int) -> list[int]:
+        count = len(self.times)
+        return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
 
 @contextmanager
@@ -68,7 +93,11 @@ def stored(data: Dataset, sample: int) -> Frames:
     if not 0 <= sample < data.samples or not data.frames_written[sample]:
         raise InputError(f"{data.path} has no frames of sample {sample}")
     times = data.times[: data.frames_written[sample]]
-    return Frames(_equation_of(data, sample), times, lambda index: data.read(sample, index, index + 1)[0])
+
+    def read(index: int) -> Tensor:
+        return data.read(sample, index, index + 1, gaps=True)[0]
+
+    return Frames(_equation_of(data, sample), times, read)
 
 
 def _in_memory(flow: Equation, values: Values, times: Times, sample: int) -> Frames:

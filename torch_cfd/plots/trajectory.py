@@ -1,5 +1,6 @@
 """Figures of a trajectory of any equation."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,15 @@ from torch_cfd.plots.drawing import (
     picture,
     readable,
     save,
+    value_range,
 )
-from torch_cfd.plots.frames import Frames, Subject, Times, Values, opened, stored
+from torch_cfd.plots.frames import Frames, NoWholeFrame, Subject, Times, Values, opened, stored
 from torch_cfd.runs.statistics import reported
 from torch_cfd.storage import Dataset
 
+logger = logging.getLogger(__name__)
+
+OF_WHOLE_FRAMES = ("spectra", "series")
 STILL_FRAMES = 4
 MOST_ANIMATED_FRAMES = 120
 MOST_SERIES_FRAMES = 1000
@@ -99,8 +104,16 @@ def plot_dataset(
         for kind, target in targets.items():
             if kind == "animation":
                 _animate(trajectory, target)
-            else:
-                save(stills[kind](trajectory), target)
+                yield target
+                continue
+            try:
+                figure = stills[kind](trajectory)
+            except NoWholeFrame as error:
+                if set(kinds) <= set(OF_WHOLE_FRAMES):
+                    raise
+                logger.warning("leaving out the %s, since %s", kind, error)
+                continue
+            save(figure, target)
             yield target
 
 
@@ -149,7 +162,7 @@ def _spectra(trajectory: Frames) -> Figure:
     flow = trajectory.flow
     names = (flow.spectral_quantities or flow.channel_names)[:MOST_PANELS]
     figure, panels = new_panels(len(names), width=3.6)
-    for time, frame in trajectory.spread(STILL_FRAMES):
+    for time, frame in trajectory.spread_whole(STILL_FRAMES):
         label = trajectory.title(time)
         if flow.spectral_quantities:
             for panel, name in zip(panels, names):
@@ -165,7 +178,7 @@ def _spectra(trajectory: Frames) -> Figure:
 def _series(trajectory: Frames) -> Figure:
     times = []
     rows = []
-    for time, frame in trajectory.spread(MOST_SERIES_FRAMES):
+    for time, frame in trajectory.spread_whole(MOST_SERIES_FRAMES):
         times.append(time)
         rows.append(_measures(trajectory.flow, frame))
     names = list(rows[0])[:MOST_PANELS]
@@ -190,7 +203,7 @@ def _animate(trajectory: Frames, path: Path) -> None:
     figure, ((panel,),) = new_figure(1, 1, width=4.4, height=3.6)
     if grid.ndim == 1:
         (line,) = panel.plot(grid.coordinates()[0], frames[0])
-        panel.update_datalim([(0, np.min(frames)), (0, np.max(frames))])
+        panel.update_datalim([(0, end) for end in value_range(frames)])
         panel.autoscale_view()
         panel.set(xlabel="$x$", ylabel=label, title="$t$")
         redraw = line.set_ydata
