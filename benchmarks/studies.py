@@ -26,18 +26,28 @@ class Study(NamedTuple):
         samples: How many trajectories.
         grids: The sizes to try.
         reference_grid: The size that gives the truth.
+        spin_up: The time in which the flow develops, if that is not its warm-up.
     """
 
     horizon: float
     samples: int
     grids: tuple[int, ...]
     reference_grid: int
+    spin_up: float = 0.0
 
 
 STUDIES = {
     "forced-turbulence": Study(8.0, 8, (32, 40, 48, 64), 128),
     "decaying-turbulence": Study(0.55, 2, (96, 128, 160, 192, 256), 384),
     "kolmogorov": Study(0.88, 1, (128, 160, 192, 256), 512),
+    "korteweg-de-vries": Study(0.2, 4, (128,), 256, spin_up=0.8),
+    "quasi-geostrophic": Study(1.0, 2, (64,), 128),
+    "quasi-geostrophic-layers": Study(10.0, 2, (64,), 128, spin_up=300),
+    "surface-quasi-geostrophic": Study(2.5, 2, (96,), 192, spin_up=10),
+    "boussinesq": Study(1.0, 2, (96,), 192, spin_up=4),
+    "boussinesq-3d": Study(1.0, 1, (32,), 48, spin_up=1),
+    "magnetohydrodynamics": Study(0.4, 2, (128,), 256, spin_up=1.6),
+    "gray-scott": Study(200.0, 2, (96,), 160, spin_up=800),
 }
 
 # The spin-up need only give a developed flow, so it is cheap and rough.
@@ -51,25 +61,26 @@ REFERENCE_PEAK_TIME = 8.97
 
 
 def convergence(bench: Bench) -> Iterator[Row]:
-    """The worst error of the stored 64² field over one horizon, from a developed flow, against a finer float64 run."""
+    """The worst error of the stored field over one horizon, from a developed flow, against a finer float64 run."""
     for name, study in STUDIES.items():
         settings = PRESETS[name].settings
         stored = Grid(settings.stored_shape)
-        reference = flows.build_equation(settings, (study.reference_grid,) * 2)
+        reference = flows.build_equation(settings, (study.reference_grid,) * settings.ndim)
         start = _developed(settings, study, reference, bench.device)
         truth = stored.resample(solve(reference, start.double(), [study.horizon], tolerance=settings.tolerance / 100))
 
         cases = [(size, settings.tolerance) for size in study.grids]
         cases += [(settings.min_grid, settings.tolerance * factor) for factor in (10, 0.1)]
         for size, tolerance in cases:
-            flow = flows.build_equation(settings, (size, size))
+            flow = flows.build_equation(settings, (size,) * settings.ndim)
             result = solve(flow, flow.grid.resample(start), [study.horizon], tolerance=tolerance)
+            errors = diagnostics.relative_error(stored.resample(result), truth, len(flow.field_shape))
             is_default = size == settings.min_grid and tolerance == settings.tolerance
             yield {
                 "case": name,
                 "grid": size,
                 "tolerance": tolerance,
-                "error": diagnostics.relative_error(stored.resample(result), truth).max().item(),
+                "error": errors.max().item(),
                 "default": "yes" if is_default else "",
             }
 
@@ -95,9 +106,10 @@ def taylor_green(bench: Bench) -> Iterator[Row]:
 
 
 def _developed(settings: RunSettings, study: Study, reference: Equation, device: str) -> Tensor:
-    """Fields (sample, x, y) on the grid of `reference`, after half a horizon there has filled their small scales."""
+    """Fields (sample, ...) on the grid of `reference`, after half a horizon there has filled their small scales."""
     rough = settings.but(grid=min(study.grids[-1], SPIN_UP_GRID), dtype="float32")
     flow = flows.build_equation(rough, rough.computing_shape)
     fields = initial_fields(rough, study.samples, device)
-    fields = solve(flow, fields, [min(settings.warmup, SPIN_UP_TIME)], tolerance=SPIN_UP_TOLERANCE)[:, 0]
+    time = study.spin_up or min(settings.warmup, SPIN_UP_TIME)
+    fields = solve(flow, fields, [time], tolerance=SPIN_UP_TOLERANCE)[:, 0]
     return solve(reference, reference.grid.resample(fields), [study.horizon / 2], tolerance=SPIN_UP_TOLERANCE)[:, 0]

@@ -32,5 +32,5 @@ def test_korteweg_de_vries_imports_and_is_matched(run):
     run("data-gen import", SHARED / "data" / "pinns" / "KdV.mat", "--equation=korteweg-de-vries", "--dispersion=0.0025")
     with Dataset("runs/data.h5") as data:
         frames = data.read(0)
-        ours = cfd.solve(data.equation(), frames[0], data.times, tolerance=1e-7)
+        ours = cfd.solve(data.equation(), frames[0], data.times)
     assert max(map(error, ours, frames)) < 1e-6
