@@ -1,4 +1,6 @@
 from .data.windows import Windows as Windows
+from .evaluation.baseline import Comparison as Comparison
+from .evaluation.baseline import compare as compare
 from .evaluation.forecasts import predict as predict
 from .evaluation.long_rollouts import evaluate_rollout as evaluate_rollout
 from .evaluation.rollouts import roll_out as roll_out

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from argparse import SUPPRESS, Action, Namespace
+from argparse import SUPPRESS, Action, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 ERROR_LABELS = {
     "error": "model, final frame",
-    "all_frames_error": "model, all frames",
+    "all_frames_error": "model, all frames (the FNO paper's measure)",
     "persistence_error": "last input repeated, final frame",
+    "vrmse": "model, VRMSE (The Well's measure)",
 }
 
 
@@ -130,7 +131,9 @@ def _train(options: Namespace) -> None:
 
 def _evaluate_flags(parser: Parser) -> None:
     _forecast_flags(parser)
-    parser.add_output(RUNS / "rollout", "the folder for a rollout's numbers and figures")
+    text = "also time the model against the solver, where the data state their equation (default: yes)"
+    parser.add_argument("--baseline", action=BooleanOptionalAction, default=True, help=text)
+    parser.add_output(None, "the folder for the numbers and figures (default: runs/evaluation, or runs/rollout)")
 
 
 def _evaluate(options: Namespace) -> None:
@@ -158,6 +161,28 @@ def _evaluate(options: Namespace) -> None:
             ]
             print(title)
             print(tabulate(rows, ["", "mean", "worst"], floatfmt=".2e"))
+    if options.baseline:
+        _compare(options, device)
+
+
+def _compare(options: Namespace, device: Any) -> None:
+    from fno.evaluation import verdict
+    from fno.evaluation.baseline import compare
+    from torch_cfd._support import cluster
+
+    if not cluster.is_leader():
+        return
+    out = options.out or RUNS / "evaluation"
+    verdict.require_free(out, options.overwrite)
+    folder, factory = chosen_model(options)
+    try:
+        comparison = compare(folder, options.data, samples=options.samples, device=device, factory=factory)
+    except InputError as error:
+        logger.info("There is no solver to compare with: %s", error)
+        return
+    print(f"\n{verdict.describe(comparison)}")
+    verdict.write(comparison, out)
+    logger.info("The numbers and the figure are in %s.", out)
 
 
 def _evaluate_rollout(options: Namespace) -> None:
@@ -168,13 +193,14 @@ def _evaluate_rollout(options: Namespace) -> None:
 
     folder, factory = chosen_model(options)
     device = cluster.start(options.device)
+    out = options.out or RUNS / "rollout"
     curves = evaluate_rollout(
-        folder, options.data, options.out, options.rollout, options.samples, device, options.overwrite, factory=factory
+        folder, options.data, out, options.rollout, options.samples, device, options.overwrite, factory=factory
     )
     print(f"Rollouts of {options.rollout} frames from {len(curves['bounded'])} unseen trajectories")
     rows = [(LABELS[name], None if math.isnan(value) else value) for name, value in summary(curves).items()]
     print(tabulate(rows, floatfmt=".4g", missingval="-"))
-    logger.info("The numbers and figures are in %s.", options.out)
+    logger.info("The numbers and figures are in %s.", out)
 
 
 def _predict_flags(parser: Parser) -> None:

@@ -21,14 +21,16 @@ logger = logging.getLogger(__name__)
 
 STANDARDISED = "standardised_"
 """Starts the name of an error for which each channel has lost its mean and is in units of its deviation."""
+VRMSE_EPSILON = 1e-7
+"""Added to the variance, as The Well does."""
 
 
 class Scores(dict[str, float]):
     """The means over trajectories of a model's relative L² errors.
 
     `error` is at the final frame, `all_frames_error` over all of them, and `persistence_error` that of repeating the
-    last input frame. Where a channel's mean or units would hide the others' errors, each also has a `standardised_`
-    form.
+    last input frame. The second is the FNO paper's measure, and `vrmse` is The Well's. Where a channel's mean or units
+    would hide the others' errors, each also has a `standardised_` form.
 
     Args:
         errors: The same for each trajectory, (row,).
@@ -120,7 +122,14 @@ def _errors(last_input: Tensor, prediction: Tensor, future: Tensor) -> dict[str,
         "error": relative_error(prediction[:, -1], future[:, -1], frame_dims),
         "all_frames_error": relative_error(prediction, future, frame_dims + 1),
         "persistence_error": relative_error(last_input[:, -1], future[:, -1], frame_dims),
+        "vrmse": _vrmse(prediction, future),
     }
+
+
+def _vrmse(prediction: Tensor, future: Tensor) -> Tensor:
+    """The Well's: each channel's RMS error over its standard deviation in space, averaged over channels and frames."""
+    squares = (prediction - future).flatten(3).square().mean(3)
+    return (squares / (future.flatten(3).var(3) + VRMSE_EPSILON)).sqrt().mean((1, 2))
 
 
 def _hiding_units(frames: Tensor) -> tuple[Tensor, Tensor] | None:
