@@ -27,6 +27,7 @@ MODEL_SETTINGS = {
     "fno3d": ("width", "layers", "modes", "time_modes", "latent_grid"),
     "dcnn": ("width", "layers", "residual"),
     "unet": ("width", "layers", "residual"),
+    "cvit": ("width", "layers", "residual"),
     "lstm": ("width", "layers", "residual"),
     "node": ("width", "layers"),
     "mp-node": ("width", "layers"),
@@ -35,6 +36,8 @@ MODEL_SETTINGS = {
 """The sizes that each model has, besides its numbers of frames. It refuses the others."""
 SHORTEST_SHARE = 0.6
 """Of a training with `unroll`: its first part has the shortest windows, whose updates cost least."""
+BSP_BALANCE = 0.5
+"""Against such a pull the first term's error settles at most √1.25 times as high, or 12% more."""
 MOST_SUBSTEPS = 64
 TYPED_PRECISION = 0.02
 """Lets 0.33 stand for a third."""
@@ -47,7 +50,7 @@ ADDED_LOSSES = ("bsp", "fft", "mmd")
 class Architecture(Settings):
     """The sizes of a network. `MODEL_SETTINGS` says which of them each model has."""
 
-    model: Literal["st-fno", "fno3d", "dcnn", "unet", "lstm", "node", "mp-node", "custom"] = "st-fno"
+    model: Literal["st-fno", "fno3d", "dcnn", "unet", "cvit", "lstm", "node", "mp-node", "custom"] = "st-fno"
     """The network. custom stands for a user's own module."""
     in_steps: PositiveInt = 10
     """Input frames."""
@@ -56,9 +59,9 @@ class Architecture(Settings):
     width: PositiveInt = 20
     """Channels of the latent field, or the LSTM's hidden units."""
     layers: PositiveInt = 4
-    """Spectral convolutions, dilated blocks, UNet levels or LSTM layers."""
+    """Spectral convolutions, dilated blocks, UNet levels, attention blocks or LSTM layers."""
     residual: bool = True
-    """For dcnn, unet and lstm: predict the change since the last frame, and not the frame itself."""
+    """For dcnn, unet, cvit and lstm: predict the change since the last frame, and not the frame itself."""
     modes: PositiveInt = 12
     """For the FNOs: each spectral convolution keeps the modes from -N to N in space."""
     time_modes: PositiveInt = 5
@@ -175,6 +178,10 @@ class Training(Architecture):
     """
     mu: NonNegativeFloat = 1.0
     """The weight of the loss's terms after the first."""
+    bsp_balance: PositiveFloat | None = None
+    """Lower BSP's weight where needed, so that it pulls on a forecast at most this share as hard as the first term
+    does. It is 0.5 unless --mu is given.
+    """
     bsp_eps: NonNegativeFloat | None = None
     """BSP's epsilon, in the data's units. By default it scales with the fields' power."""
     bsp_power: float = 0.0
@@ -305,6 +312,7 @@ _STEPWISE = {"in_steps": 1, "out_steps": 1, "loss": "mse", "learning_rate": 2e-3
 MODEL_RECIPES: dict[str, dict[str, Any]] = {
     "dcnn": _STEPWISE | {"width": 32, "layers": 2},
     "unet": _STEPWISE | {"width": 16, "layers": 3},
+    "cvit": _STEPWISE | {"width": 64, "layers": 3, "learning_rate": 1e-3},
     "lstm": _STEPWISE | {"width": 128, "layers": 2, "in_steps": 4, "batch_size": 64},
     "node": _STEPWISE | {"width": 32, "layers": 1},
     "mp-node": _STEPWISE | {"width": 32, "layers": 1, "rollout": 4, "pushforward": False, "penalty": 10.0},

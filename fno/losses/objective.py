@@ -100,6 +100,9 @@ class Objective(nn.Module):
                 else self._labelled(name, prediction, target)
                 for name in settings.terms
             )
+            if settings.bsp_balance is not None and target.shape[1]:
+                place = settings.terms.index("bsp") - 1
+                others[place] = _balanced(others[place], first, prediction, settings.bsp_balance, settings.mu)
             first = settings.discount ** (2 * call) * first
             restarts = (call + 1) % SEGMENT_CALLS == 0 and call + 1 < calls and target.shape == prediction.shape
             if settings.penalty and restarts:
@@ -144,6 +147,23 @@ class Objective(nn.Module):
         defects = self.defects(frames, windows, self.settings.in_steps - 1 + done) / self.model.units.deviation
         squares = (defects / self.unit.square().mean().sqrt()).square().flatten(2).mean(2)
         return safe_root(squares.sum(1)).mean()
+
+
+def _balanced(term: Tensor, first: Tensor, prediction: Tensor, share: float, weight: float) -> Tensor:
+    """`term`, scaled down for each sample until `weight` × its gradient is at most `share` of the `first` term's.
+
+    Both gradients are in the `prediction` (batch, ...), so the network's backward pass still runs once.
+    """
+    if not prediction.requires_grad:
+        return term
+    (leading,) = torch.autograd.grad(first, prediction, retain_graph=True)
+    (gradient,) = torch.autograd.grad(term, prediction, retain_graph=True)
+    axes = tuple(range(1, prediction.ndim))
+    allowed = share * torch.linalg.vector_norm(leading, dim=axes, keepdim=True, dtype=torch.float64)
+    pull = weight * torch.linalg.vector_norm(gradient, dim=axes, keepdim=True, dtype=torch.float64)
+    factors = torch.where(pull > allowed, allowed / pull, 1.0).to(gradient)
+    slope = (factors * gradient * (prediction - prediction.detach())).sum()  # zero, with the scaled gradient
+    return factors.mean() * term.detach() + slope
 
 
 def call_loss(function: Loss, prediction: Tensor, target: Tensor) -> Tensor:

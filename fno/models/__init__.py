@@ -9,6 +9,7 @@ from torch import Tensor
 from fno.models.base import Forecaster
 from fno.models.carrying import CarryingSTFNO
 from fno.models.convolutional import DilatedCNN, NeuralODE, UNet
+from fno.models.cvit import CViT
 from fno.models.fno3d import FNO3d
 from fno.models.lstm import LSTM
 from fno.models.stfno import STFNO
@@ -18,6 +19,7 @@ from fno.settings import ModelConfig
 __all__ = [
     "LSTM",
     "STFNO",
+    "CViT",
     "CarryingSTFNO",
     "DilatedCNN",
     "FNO3d",
@@ -37,6 +39,7 @@ MODELS: dict[str, Callable[[ModelConfig, Tensor | None], Forecaster]] = {
     "fno3d": lambda config, _: FNO3d(config),
     "dcnn": DilatedCNN,
     "unet": UNet,
+    "cvit": CViT,
     "lstm": LSTM,
     "node": NeuralODE,
     "mp-node": NeuralODE,

@@ -3,11 +3,14 @@
 import math
 
 from fno.models.convolutional import DILATIONS
+from fno.models.cvit import patch_count
 from fno.settings import FOURIER_MODELS, ModelConfig
 
 FIELDS_PER_FOURIER_LAYER = 6
 FIELDS_PER_CARRY = 5
 """For each of the linear interpolations of one step."""
+MATRICES_PER_BLOCK = 8
+FIELDS_PER_BLOCK = 16
 FIELDS_PER_UNET = 12
 """In units of the top level's field. The lower levels add little."""
 MOST_LEVELS = 64
@@ -38,6 +41,9 @@ def rough_sizes(config: ModelConfig, frames: int | None = None) -> tuple[float, 
     if config.model == "lstm":
         gates = 4
         return (gates + config.out_steps) * config.channels * points * width + 2 * gates * layers * width**2, 0
+    if config.model == "cvit":
+        tokens = points + layers * patch_count(config)
+        return MATRICES_PER_BLOCK * (layers + 1) * width**2 + points * width, FIELDS_PER_BLOCK * tokens * width
     if config.model == "unet":
         widest = width * 2 ** min(layers - 1, MOST_LEVELS)
         return 3 * stencil * widest**2, FIELDS_PER_UNET * points * width

@@ -89,9 +89,7 @@ def with_steps(settings: Training, given: dict[str, Any], neighbours: Tensor) ->
             step = math.floor(CHANGE_PER_STEP / max(change, CHANGE_PER_STEP / longest))
         settings = settings.but(carry_step=max(step, 1 / MOST_DEFAULT_SUBSTEPS))
     if settings.stride > settings.out_steps:
-        raise InputError(
-            f"a carry_step of {settings.stride} is longer than the {settings.out_steps} output frames"
-        )
+        raise InputError(f"a carry_step of {settings.stride} is longer than the {settings.out_steps} output frames")
     if "unroll" not in given and settings.rollout == 1 and "residual" not in settings.terms:
         settings = settings.but(unroll=min(UNROLLED_STRIDES * settings.stride, settings.out_steps))
     return settings

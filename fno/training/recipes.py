@@ -17,6 +17,7 @@ from fno.models.scaling import channel_moments, is_well_scaled, root_or_one
 from fno.models.sizes import rough_sizes
 from fno.models.wrapped import ModuleLike, frames_given, made_by
 from fno.settings import (
+    BSP_BALANCE,
     CUSTOM,
     FINER_NETWORKS,
     FOURIER_MODELS,
@@ -125,7 +126,12 @@ def _over_the_recipe(data: Dataset, given: dict[str, Any], is_custom: bool, revi
         recipe = carrying.recipe(data, given)
     if "modes" in given:  # the recipe's grid was made for its own modes
         recipe = recipe | {"latent_grid": None}
-    return Training.model_validate(recipe | given | {"model": name})
+    settings = Training.model_validate(recipe | given | {"model": name})
+    if "bsp" not in settings.terms and settings.bsp_balance is not None:
+        raise InputError(f"the loss {settings.loss} has no bsp, so --bsp-balance would do nothing")
+    if "bsp" in settings.terms and revision > 1 and not given.keys() & {"mu", "bsp_balance"}:
+        return settings.but(bsp_balance=BSP_BALANCE)
+    return settings
 
 
 def _fitted(settings: Training, given: dict[str, Any], frames: int) -> Training:

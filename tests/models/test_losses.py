@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from helpers import noise, smooth
+from helpers import error, noise, smooth
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fno
 import torch_cfd as cfd
+from fno.losses.objective import Objective
+from fno.training.recipes import plan
+from torch_cfd.storage import Dataset
 
 
 def test_sobolev_loss_weights_each_mode():
@@ -84,3 +87,30 @@ def test_bsp_has_every_kind_of_derivative(shape):
     assert torch.autograd.gradgradcheck(loss, (prediction, target), fast_mode=True)
     each = torch.vmap(torch.func.grad(loss))(prediction[:, None], target[:, None])
     assert torch.allclose(each[:, 0] / 2, torch.autograd.grad(loss(prediction, target), prediction)[0])
+
+
+@pytest.mark.parametrize("roughness", [1e-2, 1e-7])
+def test_the_balance_bounds_the_pull_of_bsp_on_each_sample(roughness):
+    target = smooth(cfd.Grid((16, 16)), 3, 1, 1)
+    module = torch.nn.Module()
+    module.frames = torch.nn.Parameter(1.01 * target + roughness * noise(3, 1, 1, 16, 16))
+    module.forward = lambda history: 1 * module.frames[:, :, 0]
+    model = fno.wrap(module, 1, 1, 1.0, cfd.Grid((16, 16)))
+
+    def gradient(**settings):
+        objective = Objective(model, fno.Training(in_steps=1, out_steps=1, **settings), [(target, target)])
+        return torch.autograd.grad(objective(target, target, 0.5), module.frames)[0].flatten(1)
+
+    plain = gradient(loss="mse")
+    whole = gradient(loss="mse+bsp") - plain
+    factors = (0.5 * plain.norm(dim=1) / whole.norm(dim=1)).clamp(max=1)
+    assert error(gradient(loss="mse+bsp", bsp_balance=0.5) - plain, factors[:, None] * whole) < 1e-6
+
+
+def test_bsp_is_balanced_unless_its_weight_is_given(dataset):
+    given = {"model": "dcnn", "loss": "mse+bsp"}
+    with Dataset(dataset) as data:
+        assert plan(data, given).settings.bsp_balance == 0.5
+        assert plan(data, given | {"mu": 1}).settings.bsp_balance is None
+        with pytest.raises(cfd.InputError, match="would do nothing"):
+            plan(data, {"bsp_balance": 1})

@@ -6,7 +6,7 @@ from helpers import error, noise, smooth
 
 import fno
 import torch_cfd as cfd
-from fno.models import build
+from fno.models import CViT, build
 from fno.models.convolutional import Convolution
 from torch_cfd import operators
 
@@ -37,7 +37,7 @@ def test_periodic_convolution_equals_torchs_own(shape):
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (9, 7)])
-@pytest.mark.parametrize("kind", ["dcnn", "unet", "lstm", "node"])
+@pytest.mark.parametrize("kind", ["dcnn", "unet", "cvit", "lstm", "node"])
 def test_models_start_as_persistence_and_every_parameter_learns(kind, shape, tmp_path):
     history, model = smooth(cfd.Grid(shape), 3, 2, 2), stirred(config(kind, shape, in_steps=1 if kind == "node" else 2))
     assert error(build(model.config)(history), history[:, -1:]) < 1e-14
@@ -89,3 +89,9 @@ def test_other_grids_and_frame_counts_are_refused():
         model(noise(1, 1, 2, 12, 8))
     with pytest.raises(cfd.InputError, match="roll it out"):
         model(noise(1, 1, 2, 8, 12), out_steps=5)
+
+
+def test_a_cvit_of_width_512_and_11_layers_has_the_published_37_million_weights():
+    with torch.device("meta"):
+        model = CViT(config("cvit", (200, 400), width=512, layers=11, periodic=False))
+    assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(37e6, rel=0.02)
