@@ -41,8 +41,12 @@ class ModeMatrix:
     def __mul__(self, other: ModeMatrix | float) -> ModeMatrix:
         if not isinstance(other, ModeMatrix):
             return ModeMatrix(self.entries * other)
-        outer_products = [left * right for left, right in zip(self.entries.split(1, 2), other.entries.split(1, 1))]
-        return ModeMatrix(sum(outer_products[1:], outer_products[0]))
+        columns = self.entries.split(1, 2)
+        rows = other.entries.split(1, 1)
+        total = columns[0] * rows[0]
+        for column, row in zip(columns[1:], rows[1:]):
+            total = torch.addcmul(total, column, row)
+        return ModeMatrix(total)
 
     __radd__ = __add__
     __rmul__ = __mul__
