@@ -58,7 +58,7 @@ class GrayScott(Closed):
 
     def constant_part(self) -> Tensor:
         """The constant `feed` in ∂t u."""
-        return self.coefficient(self.feed, "feed") * (self.grid.wavenumber_squared() == 0)
+        return torch.where(self.grid.wavenumber_squared() == 0, self.coefficient(self.feed, "feed"), 0.0)
 
     def polynomial(self) -> PolynomialTerm:
         return PolynomialTerm.of(

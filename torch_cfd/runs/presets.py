@@ -50,7 +50,8 @@ def _fno_benchmark(viscosity: float, frames: int, **numerics: Any) -> Preset:
 
 def _of_class(summary: str, samples: int, **settings: Any) -> Preset:
     """A preset that lists every parameter of its equation's class, so that the help can show them without torch."""
-    return Preset(summary, RunSettings(**{"dimensions": 2, "tolerance": 1e-4} | settings), samples, {})
+    usual: dict[str, Any] = {"dimensions": 2, "tolerance": 1e-4}
+    return Preset(summary, RunSettings(**usual | settings), samples, {})
 
 
 _NO_HYPERVISCOSITY = {"hyperviscosity": 0.0, "hyperviscosity_order": 2}
