@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.history.checks import EXACT_MISFIT
 from finetune.history.levels import Level, finer_grids, on_grid
 from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES
 from finetune.history.recovery import Recovery
@@ -31,6 +32,8 @@ TAIL_SHARE = 0.3
 """A grid's error is not measured if its tail is below this share of the error allowed."""
 OWN_GRID_ERROR = 1e-3
 """Exact frames are refined on their own grid as long as its error stays below this."""
+LARGEST_RATIO = 0.7
+"""A finer grid is taken to leave at most this share of a coarser one's error."""
 LARGEST_ERROR = 2.0
 """Two flows of one size cannot be further apart."""
 
@@ -71,7 +74,10 @@ def outlook(recovery: Recovery, times: np.ndarray, tolerance: float, fixed_grid:
     allowed = (GRID_SHARE * floor).clamp(min=tolerance)
     if recovery.keeps_last_frame:
         allowed = allowed.clamp(min=OWN_GRID_ERROR)
-    ladder = Ladder(recovery.flow, sweep.sampling, state, probe, STEP_SHARE * max(floor.min().item(), tolerance))
+    accuracy = STEP_SHARE * max(floor.min().item(), tolerance, EXACT_MISFIT)
+    if not recovery.keeps_last_frame:  # otherwise tuning measures its steps' error itself
+        floor = floor.hypot(accuracy * torch.arange(1, len(floor) + 1).sqrt())
+    ladder = Ladder(recovery.flow, sweep.sampling, state, probe, accuracy)
     level = ladder.level(sweep.level.grid)
     if recovery.native:
         return Outlook(level, state, floor)
@@ -146,9 +152,10 @@ class Ladder:
         return level.run(level.admit(self.state[None]))[0]
 
     def _ratio(self, grid: Grid, forecast: Tensor, finer: Grid, finer_forecast: Tensor) -> float:
-        """The finer grid's error as a share of the other's. The cap keeps a guess from claiming too much."""
-        errors = self.sampling.grid_error(finer, finer_forecast), self.sampling.grid_error(grid, forecast)
-        return min(errors[0] / max(errors[1], 1e-300), 0.7)
+        """The finer grid's error as a share of the other's, from their tails."""
+        share = finer.tail(finer_forecast).max() / grid.tail(forecast).max()
+        order = 1 if self.sampling.points else 2
+        return min(share.nan_to_num(1.0).item() ** order, LARGEST_RATIO)
 
     def _remainder(self, grid: Grid, forecast: Tensor, finer: Grid, finer_forecast: Tensor) -> Tensor:
         """The error of `forecast`, from its difference to a finer one that has an error too."""

@@ -20,6 +20,7 @@ KNOWN = 10
 STORED = (64, 64)
 FIRST_TEST_SAMPLE = 10_000
 """Beyond every preset's training samples."""
+WINDOWS_PER_EPOCH = 250
 SPIN_UP_GRID = (96, 96)
 SETTLING_TIME = 3.0
 """Kolmogorov flow spins up on a coarse grid, and spends this last part of its warm-up on the fine one."""
@@ -44,7 +45,9 @@ class Family:
     def network(self, folder: Path) -> torch.nn.Module:
         """The trained network. It is kept in `folder`, with its data."""
         data = data_gen.generate(self.preset, self.training_samples, folder / self.preset / "data.h5")
-        return fno.train(data, folder / self.preset / "model", epochs=10, out_steps=self.out_steps).model
+        windows = math.ceil(WINDOWS_PER_EPOCH / self.training_samples)
+        settings = {"carry": True, "epochs": 10, "windows": windows, "out_steps": self.out_steps}
+        return fno.train(data, folder / self.preset / "model", **settings).model
 
     def trajectory(self, number: int, folder: Path) -> tuple[cfd.Equation, Tensor, np.ndarray]:
         """The equation on the stored grid, a test trajectory (time, grid, grid), and its times."""
