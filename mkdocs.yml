@@ -43,6 +43,7 @@ nav:
       - tutorials/own-equation.md
   - Guides:
       - solver.md
+      - flows.md
       - equations.md
       - simulate.md
       - presets.md
