@@ -45,6 +45,7 @@ nav:
       - solver.md
       - flows.md
       - equations.md
+      - closures.md
       - simulate.md
       - presets.md
       - importing.md

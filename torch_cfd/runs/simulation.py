@@ -3,6 +3,7 @@
 import logging
 import math
 from pathlib import Path
+from typing import Any
 
 import h5py
 import torch
@@ -119,6 +120,16 @@ def _headline(ensemble: Ensemble) -> str:
     words = [f"{settings.equation} on {shape_text(ensemble.shape)}"]
     words.append("length " + " × ".join(f"{side:g}" for side in settings.length))
     changed = {*SHOWN_PARAMETERS, *settings.identity(), *settings.parameters}
-    words += [f"{name} {shown(value)}" for name, value in settings.arguments.items() if name in changed]
-    words.append("forcing " + (settings.forcing if ensemble.source is None else "from the file"))
+    arguments = settings.arguments
+    forcings = [settings.forcing if ensemble.source is None else "from the file", _brief(arguments.pop("forcing", ""))]
+    words += [f"{name} {_brief(value)}" for name, value in arguments.items() if name in changed]
+    words.append("forcing " + (" + ".join(name for name in forcings if name not in ("", "none")) or "none"))
     return ", ".join(words)
+
+
+def _brief(value: Any) -> str:
+    """A parameter as it would be typed, but a closure or a forcing by its kind alone."""
+    parts = value if isinstance(value, list) else [value]
+    if parts and all(isinstance(part, dict) for part in parts):
+        return " + ".join(str(part.get("kind", "of your own")) for part in parts)
+    return shown(value)
