@@ -10,7 +10,7 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parents[1]
 LINK = re.compile(r"\]\((\.\./[^)#]+)")
-PUBLIC_NAMES = re.compile(r"^<!-- public names of (\w+) -->$", re.MULTILINE)
+PUBLIC_NAMES = re.compile(r"^<!-- public names of ([\w.]+) -->$", re.MULTILINE)
 COPIES = "repository"
 CODE_OR_BRACKETS = re.compile(r"(`[^`]*`)|\](\s?)\[")
 
@@ -56,7 +56,8 @@ def _copy_of(path):
 def _reference(package):
     """A package's `__init__.pyi` lists its public names, and where each is defined."""
     entries = []
-    for statement in ast.parse((ROOT / package / "__init__.pyi").read_text("utf-8")).body:
+    stub = ROOT.joinpath(*package.split("."), "__init__.pyi")
+    for statement in ast.parse(stub.read_text("utf-8")).body:
         if isinstance(statement, ast.ImportFrom):
             for name in statement.names:
                 definition = ".".join(filter(None, (package, statement.module, name.name)))
