@@ -10,12 +10,13 @@ SMOOTHNESS = 2
 MOST_ITERATIONS = 500
 
 
-def filled(frames: Tensor, ndim: int) -> Tensor:
+def filled(frames: Tensor, ndim: int, smoothness: int = SMOOTHNESS) -> Tensor:
     """The smoothest periodic fields that agree with the known values.
 
     Args:
         frames: (..., *shape), with NaN for a gap.
         ndim: The number of space axes.
+        smoothness: See `SMOOTHNESS`.
     """
     values = frames.double().numpy().copy()
     gaps = np.isnan(values)
@@ -24,7 +25,7 @@ def filled(frames: Tensor, ndim: int) -> Tensor:
     shape = values.shape[-ndim:]
     axes = tuple(range(-ndim, 0))
     frequencies = np.ix_(*map(np.fft.fftfreq, shape[:-1]), np.fft.rfftfreq(shape[-1]))
-    penalty = sum(frequency**2 for frequency in frequencies) ** (2 * SMOOTHNESS)
+    penalty = sum(frequency**2 for frequency in frequencies) ** (2 * smoothness)
 
     def gradient_at_gaps(field: np.ndarray) -> np.ndarray:
         return np.fft.irfftn(penalty * np.fft.rfftn(field, axes=axes), shape, axes)[gaps]

@@ -24,6 +24,10 @@ from torch_cfd.stepping.solver import trajectory
 GUIDE_TOLERANCE = 1e-3
 """For a first forecast, which only has to show the speeds and the scales to come."""
 RANDOM_MEMBERS = 6
+NEW_IN_POINT_SAMPLES = 0.5
+"""The share of the last innovation that comes anew. Point samples also show the hidden scales' old errors."""
+LEFT_BY_THE_FIT = 0.7
+"""The share of a filter's noise that is left if its first state is fitted too. Both were set on Kolmogorov flow."""
 GRID_SHARE = 0.3
 """The forecast's grid is fine enough when its error is below this share of the data's."""
 STEP_SHARE = 0.01
@@ -211,6 +215,8 @@ def _with_lasting_misfit(sweep: Sweep, future: Level, base: Tensor) -> Tensor:
     first, last = observations.misfits(sweep.innovations)[[recent[0], recent[-1]]]
     decay = (last / first) ** (1 / (recent[-1] - recent[0])) if last < first else 1.0
     kick = future.admit(sweep.increment(sweep.innovations[recent[-1]], recent[-1])) / (1 - observations.missing)
+    if sweep.sampling.points:
+        kick = NEW_IN_POINT_SAMPLES * kick
     kicks = torch.stack([decay ** (index + 1) * kick for index in range(len(future.intervals))])
     return future.run(base, kicks[None])[0]
 
@@ -231,6 +237,8 @@ def _noise_in_state(sweep: Sweep) -> Tensor:
     changes = twin.run(starts, offsets=noise)[1][:, -1] - twin.states[-1]
     if not sweep.fitted:
         return changes
+    if sweep.gain:  # without a gain, the filter above is already the best that can be done
+        changes = LEFT_BY_THE_FIT * changes
     # The fit keeps noise out of the modes that the flow hardly has.
     prior = prior_power(sweep)
     return changes * (prior / (prior + sweep.level.grid.retain(power) / frames)).sqrt()

@@ -33,7 +33,9 @@ SUSPICIOUS_SHARE = 0.3
 CERTAIN = 100.0
 """The fall in χ² that noise cannot cause: ten standard deviations."""
 LIKELY = 16.0
-"""Four standard deviations. A value that lowers χ² by this much goes into the error estimate."""
+"""Four standard deviations."""
+FAVOURED = 36.0
+"""A value that lowers χ² by this much goes into the error estimate. The prior alone causes a little less."""
 WRONG_WITHOUT_GAIN = 0.03
 """Under noise, a number is wrong if it is `CERTAIN` to be off by this share."""
 WRONG_WITH_GAIN = 0.15
@@ -127,7 +129,7 @@ def require_right_numbers(sweep: Sweep, parameters: Parameters, probe: Level, se
         refitted, values = parameters.refit(sweep, list(best.values), probe, REFIT_UPDATES)
         if refitted.misfit < EXPLAINED * sweep.misfit and _departure(stated, values) > ROUNDED:
             _refuse(sweep, stated.describe(values))
-    if not noisy or best.chi_squared < LIKELY:
+    if not noisy or best.chi_squared < FAVOURED:
         return {}
     wrong = WRONG_WITH_GAIN if sweep.gain else WRONG_WITHOUT_GAIN
     if best.chi_squared > CERTAIN and _departure(stated, best.values) > wrong:

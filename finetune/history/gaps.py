@@ -5,6 +5,9 @@ from torch import Tensor
 
 from data_gen import gaps
 
+SMOOTHNESS = 1
+"""The spline of least curvature, which converges also where most values are missing, and amplifies noise least."""
+
 
 def filled(frames: Tensor) -> Tensor:
     """Replace each NaN, and keep every other value.
@@ -22,5 +25,5 @@ def filled(frames: Tensor) -> Tensor:
         present = values.isnan().flatten(1).all(1).logical_not().nonzero()[:, 0]
         if len(present):
             nearest = (torch.arange(len(values))[:, None] - present).abs().argmin(1)
-            result[:, field] = gaps.filled(values[present], frames.ndim - 2)[nearest]
+            result[:, field] = gaps.filled(values[present], frames.ndim - 2, SMOOTHNESS)[nearest]
     return result

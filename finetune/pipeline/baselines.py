@@ -53,8 +53,10 @@ class Baselines:
         """Each method's figures by name, with a value for each trajectory that it ran on."""
         everyone = self.refined.samples
         few = min(everyone, self.experiment.compared_samples)
-        methods: dict[str, tuple[Method, int]] = {
-            "FNO3d, same epochs": (self._fno3d, everyone),
+        methods: dict[str, tuple[Method, int]] = {}
+        if self.experiment.fno3d is not None:
+            methods["FNO3d, same epochs"] = (self._fno3d, everyone)
+        methods |= {
             "refinement without the network": (self._without_network, everyone),
             "solver alone, equal accuracy": (self._equal_accuracy, everyone),
             "solver alone, equal time": (self._equal_time, everyone),

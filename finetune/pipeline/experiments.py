@@ -24,7 +24,7 @@ class Experiment:
         out_steps: Frames over the horizon in testing.
         run_changes: Where the data differ from the preset's.
         training: Where training differs from its defaults.
-        fno3d: Where the baseline's size differs from the ST-FNO's.
+        fno3d: The settings of an FNO3d that is trained as a baseline, if one is.
         tuning: How to refine.
         compared_samples: Trajectories on which optimisers and norms are compared. With none, there are no baselines.
         compared_iterations: What Adam and L-BFGS get there.
@@ -38,7 +38,7 @@ class Experiment:
     out_steps: int | None = None
     run_changes: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
-    fno3d: dict[str, Any] = field(default_factory=dict)
+    fno3d: dict[str, Any] | None = None
     tuning: Tuning = field(default_factory=Tuning)
     compared_samples: int = 0
     compared_iterations: int = 100
@@ -105,6 +105,6 @@ EXPERIMENTS = {
     },
     "taylor-green": {
         "small": Experiment("taylor-green", 10, 1, out_steps=40),
-        "paper": Experiment("taylor-green", 10, 1, 256, out_steps=40, tuning=_TIGHT, compared_samples=1),
+        "paper": Experiment("taylor-green", 10, 1, 256, out_steps=40, fno3d={}, tuning=_TIGHT, compared_samples=1),
     },
 }

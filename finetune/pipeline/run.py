@@ -81,7 +81,7 @@ def _train(experiment: Experiment, folder: Path, device: torch.device, overwrite
             save(model, folder / "model-epoch-1", overwrite=True)
 
     train(data, folder / "model", after_epoch=keep_first_epoch, **settings)
-    if experiment.compared_samples:
+    if experiment.fno3d is not None:
         foreign = Architecture.model_fields.keys() - {"in_steps", "out_steps", *MODEL_SETTINGS["fno3d"]}
         shared = {name: value for name, value in settings.items() if name not in foreign}
         train(data, folder / "fno3d", model="fno3d", **shared | experiment.fno3d)

@@ -144,7 +144,7 @@ def test_fit_prints_and_stores_the_values(run, dataset, model_folder):
 def test_the_pipeline_end_to_end(run, monkeypatch, preset, arguments):
     flow = {"resolution": 24, "min_grid": 0, "frames": 10} | ({"warmup": 4} if preset == "forced-turbulence" else {})
     options = {"run_changes": flow, "training": TINY_MODEL, "tuning": Tuning(tolerance=1e-6)}
-    paper = Experiment(preset, 4, 1, 32, 12, compared_samples=1, compared_iterations=3, **options)
+    paper = Experiment(preset, 4, 1, 32, 12, fno3d={}, compared_samples=1, compared_iterations=3, **options)
     monkeypatch.setitem(EXPERIMENTS, preset, {"small": Experiment(preset, 4, 1, **options), "paper": paper})
     line = f"spectral-refiner {preset} {arguments} --epochs 2 --dealias 3/2 --out here"
     run(line)

@@ -23,10 +23,6 @@ class Preset(NamedTuple):
     samples: int
     published: dict[str, Any]
 
-    @property
-    def flow(self) -> RunSettings:
-        return self.settings
-
 
 _DIAGONAL_WAVE = RunSettings(
     length=(1.0,),

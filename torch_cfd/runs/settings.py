@@ -119,9 +119,6 @@ class RunSettings(Physics):
         return self
 
 
-Flow = RunSettings
-
-
 def canonical(job: Mapping[str, Any]) -> dict[str, Any]:
     """A job's settings, as a file stores them, spelt so that two jobs that do the same work are equal."""
     if "equation" not in job:
