@@ -1,5 +1,7 @@
 """Which derivatives are being taken, which decides the path that a computation may use."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -28,3 +30,22 @@ def is_tracked(tensor: Tensor) -> bool:
 def records_graph(*tensors: Tensor | None) -> bool:
     """Whether operations on any of `tensors` are recorded for a backward pass."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def is_first_order(cotangent: Tensor) -> bool:
+    """Whether a backward pass with this `cotangent` asks for values only, which need not be differentiable."""
+    return not torch.is_grad_enabled() and torch._C._has_storage(cotangent) and not has_tangent(cotangent)
+
+
+def plain_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], wanted: Sequence[bool], cotangent: Tensor
+) -> list[Tensor | None]:
+    """In a backward pass, the gradients of the `wanted` `inputs` for a `cotangent`, by running `function` again."""
+    keep_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep a gradient from also flowing through the history that the inputs share.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = function(*aliases)
+    varied = [alias for alias, needed in zip(aliases, wanted) if needed and alias is not None]
+    gradients = iter(torch.autograd.grad(result, varied, cotangent, create_graph=keep_graph, allow_unused=True))
+    return [next(gradients) if needed else None for needed in wanted]

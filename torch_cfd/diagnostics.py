@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
 from torch_cfd.equations.linear import LinearTerm, applied
 from torch_cfd.equations.variables import Quantity
@@ -38,6 +39,7 @@ def relative_error(value: Tensor, truth: Tensor, dims: int = 2) -> Tensor:
     return torch.linalg.vector_norm((value - truth) / unit, dim=axes) / size.clamp(min=torch.finfo(size.dtype).tiny)
 
 
+@on_host
 def amount(equation: Equation, field: Tensor, quantity: str) -> Tensor:
     """The value (...) of one `quantity` of `equation` for `field`."""
     function = _declared(equation, quantity).function
@@ -47,6 +49,7 @@ def amount(equation: Equation, field: Tensor, quantity: str) -> Tensor:
     return density.sum(equation.grid.axes)
 
 
+@on_host
 def report(equation: Equation, field: Tensor) -> dict[str, Tensor]:
     """The value (...) of each quantity of `equation` for `field` by name, and the total force on any obstacles."""
     values = {name: amount(equation, field, name) for name in equation.quantities()}
@@ -56,16 +59,19 @@ def report(equation: Equation, field: Tensor) -> dict[str, Tensor]:
     return values
 
 
+@on_host
 def energy(equation: Equation, field: Tensor) -> Tensor:
     """The energy (...) that `equation` declares for `field`. For a flow it is mean |u|² / 2."""
     return amount(equation, field, "energy")
 
 
+@on_host
 def enstrophy(equation: Equation, field: Tensor) -> Tensor:
     """The enstrophy (...) that `equation` declares for `field`: for a flow mean |ω|² / 2, with ω = ∂x u in 1-D."""
     return amount(equation, field, "enstrophy")
 
 
+@on_host
 def spectrum(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:
     """A quadratic `quantity` of `equation` in each shell of wavenumbers.
 
@@ -77,6 +83,7 @@ def spectrum(equation: Equation, field: Tensor, quantity: str = "energy") -> tup
     return shells.centres.to(field), shells.sum(density)
 
 
+@on_host
 def field_spectra(equation: Equation, field: Tensor) -> tuple[Tensor, Tensor]:
     """`spectrum` of mean(u²)/2 for each field u of any `equation`: (shell,) and (..., field, shell)."""
     power, wavenumbers = equation.grid.power(_with_field_axis(equation, field))
@@ -84,6 +91,7 @@ def field_spectra(equation: Equation, field: Tensor) -> tuple[Tensor, Tensor]:
     return shells.centres.to(field), shells.sum(power / 2)
 
 
+@on_host
 def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str = "energy") -> dict[str, Tensor]:
     """The terms (...) of d(`quantity`)/dt for `field` at one `time`.
 
@@ -107,12 +115,14 @@ def budget(equation: Equation, field: Tensor, time: float = 0.0, quantity: str =
     return {name: _rate(equation, state, tendency, quantity) for name, tendency in tendencies.items()}
 
 
+@on_host
 def dissipation(equation: Equation, field: Tensor, quantity: str = "energy") -> Tensor:
     """The rate (...) at which the `dissipative_part` of `equation` removes `quantity` from `field`."""
     state = equation.to_state(field)
     return -_rate(equation, state, _damping(equation, state), quantity)
 
 
+@on_host
 def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[Tensor, Tensor]:
     """The rate at which N of `equation` carries a quadratic `quantity` past each shell, towards small scales.
 
@@ -124,6 +134,7 @@ def flux(equation: Equation, field: Tensor, quantity: str = "energy") -> tuple[T
     return wavenumbers, -transfer.cumsum(-1)
 
 
+@on_host
 def shell_rates(equation: Equation, state: Tensor, tendency: Tensor, quantity: str) -> tuple[Tensor, Tensor]:
     """The rate at which a `tendency` of `state`, both spectra, adds a quadratic `quantity` of `equation` to each shell.
 
@@ -161,6 +172,7 @@ def pdf(values: Tensor, points: Tensor, dims: int = 2) -> Tensor:
     return bins[..., 1 : count + 1] / (values.shape[-1] * spacing)
 
 
+@on_host
 def qr_invariants(grid: Grid, velocity: Tensor, scale: float = 0.0) -> tuple[Tensor, Tensor]:
     """Q = −tr(A²)/2 and R = −tr(A³)/3 of A = ∇u at each point, both (..., *grid.shape).
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, Literal
 
@@ -14,8 +15,9 @@ from torch_cfd import transforms
 from torch_cfd._support.memory import require_memory
 from torch_cfd.errors import InputError
 from torch_cfd.spectra import (
+    default_inner,
     mode_numbers,
-    resized_axis,
+    retained,
     rms,
     smooth_size,
     spectral_shape,
@@ -70,6 +72,10 @@ class Grid:
         object.__setattr__(self, "shape", tuple(int(n) for n in shape))
         object.__setattr__(self, "length", tuple(np.broadcast_to(lengths, len(shape)).tolist()))
         object.__setattr__(self, "dealias", dealias)
+        self._max_modes: tuple[int, ...]
+        self._spectral_shape: tuple[int, ...]
+        object.__setattr__(self, "_max_modes", tuple((n - 1) // (2 if dealias == "3/2" else 3) for n in self.shape))
+        object.__setattr__(self, "_spectral_shape", spectral_shape(self._max_modes))
 
     @property
     def ndim(self) -> int:
@@ -84,12 +90,12 @@ class Grid:
     @property
     def max_modes(self) -> tuple[int, ...]:
         """The highest retained mode number on each axis."""
-        return tuple((n - 1) // (2 if self.dealias == "3/2" else 3) for n in self.shape)
+        return self._max_modes
 
     @property
     def spectral_shape(self) -> tuple[int, ...]:
         """The trailing dimensions of a spectrum, written `modes` in shapes."""
-        return spectral_shape(self.max_modes)
+        return self._spectral_shape
 
     @property
     def max_wavenumbers(self) -> tuple[float, ...]:
@@ -103,7 +109,7 @@ class Grid:
 
     def padded_for(self, degree: int) -> "Grid":
         """The smallest grid with fast transforms on which a product of `degree` fields has no aliasing."""
-        return Grid([smooth_size(unaliased_size(top, degree)) for top in self.max_modes], self.length)
+        return _padded(self, degree)
 
     def pointwise(self, function: Callable[[Tensor], Tensor], spectrum: Tensor, degree: int = 1) -> Tensor:
         """Apply a function in physical space.
@@ -121,7 +127,8 @@ class Grid:
             raise InputError(f"degree must be a whole number of at least 1; got {degree!r}")
         points = self if degree == 1 else self.padded_for(degree)
         values = function(points.to_physical(spectrum, repeatable=True))
-        return self.retain(points.to_spectral(values, repeatable=True))
+        points.require_field(values)
+        return transforms.to_modes(values, self.spectral_shape, repeatable=True)
 
     @property
     def complete(self) -> "Grid":
@@ -152,7 +159,7 @@ class Grid:
 
     def wavenumber_squared(self) -> Tensor:
         """|k|², the symbol of −Δ."""
-        return sum((k**2 for k in self.wavenumbers()), torch.zeros((), dtype=torch.float64))
+        return sum((k**2 for k in self.wavenumbers()), torch.zeros((), dtype=torch.float64, device="cpu"))
 
     def inverse_wavenumber_squared(self) -> Tensor:
         """1/|k|², and 0 for the mean: the symbol of (−Δ)⁻¹."""
@@ -170,7 +177,7 @@ class Grid:
             repeatable: On the CPU and without derivatives, gives the same bits for any batch and thread count.
         """
         self.require_field(field)
-        return self.retain(transforms.real_forward(field, self.axes, repeatable))
+        return transforms.to_modes(field, self.spectral_shape, repeatable)
 
     def to_physical(self, spectrum: Tensor, repeatable: bool = False) -> Tensor:
         """Evaluate a spectrum on this grid, as (..., *shape).
@@ -179,20 +186,11 @@ class Grid:
             spectrum: (..., *modes) of any size. Its modes at or beyond this grid's Nyquist are left out.
             repeatable: As in `to_spectral`.
         """
-        spectrum = spectrum[..., : (self.shape[-1] + 1) // 2]
-        for axis, n in zip(self.axes[:-1], self.shape):
-            spectrum = transforms.inverse(resized_axis(spectrum, axis, n), axis, repeatable)
-        return transforms.real_inverse(spectrum, self.shape[-1], repeatable)
+        return transforms.to_values(spectrum, self.shape, repeatable)
 
     def retain(self, spectrum: Tensor) -> Tensor:
         """Truncate or zero-pad a `spectrum` (..., *modes) of any size to this grid's retained modes."""
-        if spectrum.shape[-self.ndim :] == self.spectral_shape:
-            return spectrum
-        spectrum = spectrum[..., : self.spectral_shape[-1]]
-        for axis, size in zip(self.axes[:-1], self.spectral_shape):
-            spectrum = resized_axis(spectrum, axis, size)
-        missing = self.spectral_shape[-1] - spectrum.shape[-1]
-        return torch.nn.functional.pad(spectrum, (0, missing)) if missing else spectrum
+        return retained(spectrum, self.spectral_shape)
 
     def resample(self, field: Tensor) -> Tensor:
         """Spectral interpolation or truncation of a `field` (..., *points) of any resolution, to (..., *shape)."""
@@ -214,7 +212,7 @@ class Grid:
         fractions = np.subtract(whole, cells) / self.shape
         angle = sum(mode * (2 * math.pi * fraction) for mode, fraction in zip(grid.modes(), fractions.tolist()))
         spectrum = grid.to_spectral(field)
-        return grid.to_physical(spectrum * torch.exp(1j * torch.as_tensor(angle)).to(spectrum))
+        return grid.to_physical(spectrum * torch.exp(1j * torch.as_tensor(angle, device="cpu")).to(spectrum))
 
     def all_modes(self, field: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
         """Every mode of a real field (..., *shape), Nyquist included, with the last axis halved.
@@ -259,7 +257,7 @@ class Grid:
 
     def tail_powers(self, spectrum: Tensor, inner: Sequence[int] | None = None) -> Tensor:
         """The `mean_square` of the outer modes and of all, (..., 2). The arguments are those of `tail`."""
-        weights = tail_weights(self.max_modes, tuple(inner or [7 * top // 8 for top in self.max_modes]))
+        weights = tail_weights(self.max_modes, tuple(inner or default_inner(self.max_modes)))
         power = squared_magnitude(spectrum).flatten(-self.ndim)
         return power @ torch.from_numpy(weights).to(power).T
 
@@ -273,6 +271,11 @@ class Grid:
 
     def _along(self, axis: int, values: Tensor) -> Tensor:
         return values.view([-1 if other == axis else 1 for other in self.axes])
+
+
+@lru_cache(16)  # a closure asks at every stage
+def _padded(grid: Grid, degree: int) -> Grid:
+    return Grid([smooth_size(unaliased_size(top, degree)) for top in grid.max_modes], grid.length)
 
 
 def as_tensor(value: Any) -> Any:

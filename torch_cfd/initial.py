@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import on_host
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid, squared_magnitude
 from torch_cfd.operators import solenoidal, velocity
@@ -46,6 +47,7 @@ def white_spectrum(grid: Grid, key: Key, fields: int = 1) -> Tensor:
     return grid.retain((modes + mirrored)[..., : top + 1] / 2)
 
 
+@on_host
 def gaussian_random_field(grid: Grid, key: Key, alpha: float = 2.5, tau: float = 7.0) -> Tensor:
     """The field (*grid.shape) of Li et al.'s FNO data, with covariance ∝ (−Δ + τ²)^−α in units of the box's side.
 
@@ -60,6 +62,7 @@ def gaussian_random_field(grid: Grid, key: Key, alpha: float = 2.5, tau: float =
     return grid.to_physical(amplitude * white_spectrum(grid, key)[0])
 
 
+@on_host
 def mcwilliams(grid: Grid, key: Key, peak: float = 4.0, speed: float = math.sqrt(0.5)) -> Tensor:
     """A 2-D vorticity (nx, ny) with |ψ̂| ∝ 1 / (|k| (1 + (|k|/peak)⁴)).
 
@@ -74,6 +77,7 @@ def mcwilliams(grid: Grid, key: Key, peak: float = 4.0, speed: float = math.sqrt
     return vorticity * speed / velocity(grid, vorticity).square().sum(0).mean().sqrt()
 
 
+@on_host
 def log_normal(grid: Grid, key: Key, peak: float = 4.0, speed: float = 7.0, fields: int | None = None) -> Tensor:
     """Fields (field, *grid.shape) with a log-normal shell spectrum.
 
@@ -91,6 +95,7 @@ def log_normal(grid: Grid, key: Key, peak: float = 4.0, speed: float = 7.0, fiel
     return field * speed / field.square().sum(0).max().sqrt()
 
 
+@on_host
 def power_law(
     grid: Grid,
     key: Key,
@@ -127,6 +132,7 @@ def power_law(
     return grid.to_physical(rms * shells.spread(torch.nn.functional.pad(gains, (1, 1))) * noise)
 
 
+@on_host
 def bumps(grid: Grid, key: Key, count: int, width: float) -> Tensor:
     """Smooth, periodic bumps of height 1 at random places, one in each of the fields (count, *grid.shape).
 
@@ -144,6 +150,7 @@ def bumps(grid: Grid, key: Key, count: int, width: float) -> Tensor:
     return torch.exp(-distance_squared / (2 * width**2))
 
 
+@on_host
 def taylor_green(grid: Grid, wavenumber: int = 1) -> Tensor:
     """The velocity (axis, *grid.shape) = (sin κx cos κy, −cos κx sin κy), times cos κz in 3-D.
 

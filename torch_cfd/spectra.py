@@ -54,6 +54,11 @@ def mode_numbers(max_modes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     return np.ix_(*others, last[: max_modes[-1] + 1])
 
 
+def default_inner(max_modes: Sequence[int]) -> tuple[int, ...]:
+    """The highest mode of each axis that is not in the outer eighth."""
+    return tuple(7 * top // 8 for top in max_modes)
+
+
 @lru_cache(16)
 def tail_weights(max_modes: tuple[int, ...], inner: tuple[int, ...]) -> np.ndarray:
     """Each mode's multiplicity, flattened: first beyond `inner` only, and then for all."""
@@ -74,3 +79,14 @@ def resized_axis(spectrum: Tensor, axis: int, size: int) -> Tensor:
     positive = spectrum.narrow(axis, 0, top + 1)
     negative = spectrum.narrow(axis, old - top, top)
     return torch.cat([positive, spectrum.new_zeros(()).expand(gap), negative], axis)
+
+
+def retained(spectrum: Tensor, modes: tuple[int, ...]) -> Tensor:
+    """Truncate or zero-pad a `spectrum` of any size to (..., *modes)."""
+    if spectrum.shape[-len(modes) :] == modes:
+        return spectrum
+    spectrum = spectrum[..., : modes[-1]]
+    for axis, size in zip(range(-len(modes), -1), modes):
+        spectrum = resized_axis(spectrum, axis, size)
+    missing = modes[-1] - spectrum.shape[-1]
+    return torch.nn.functional.pad(spectrum, (0, missing)) if missing else spectrum

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import jit
-from torch_cfd.backends.cuda import step_function
+from torch_cfd.backends.cuda import Scheme
 from torch_cfd.stepping import checkpoints
 from torch_cfd.stepping.integrator import Integrator
 
@@ -198,5 +198,5 @@ def test_the_step_that_cuda_captures_traces_as_one_graph(monkeypatch):
     state = flow.to_state(noise(2, 7, 8))
     integrator = Integrator(flow, state)
     tableau = integrator.stepper.tableau(integrator.linear, 0.01, state)
-    step = step_function(flow.polynomial_term().in_torch(state), tableau.pattern)
-    assert error(step(state, tableau.weights), integrator.advance(state, 0.0, 0.01, 1)[:, 0]) < 1e-14
+    step = Scheme(flow.polynomial_term().in_torch(state), None, tableau.pattern).step_function()
+    assert error(step(state, tableau.weights, None, None), integrator.advance(state, 0.0, 0.01, 1)[:, 0]) < 1e-14

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.derivatives import under_torch_func
+from torch_cfd.devices import on_host
 from torch_cfd.equations.fields import Fields
 from torch_cfd.equations.linear import Linear, LinearTerm
 from torch_cfd.equations.symmetries import Symmetry
@@ -44,6 +45,12 @@ class Equation(Fields, Parametrised):
     dimensions: ClassVar[tuple[int, ...]] = (1, 2, 3)
     _not_parameters = ("grid", "forcing")
     _last_term: tuple[Any, PolynomialTerm | None] | None = None  # with the parameters that it was built from
+
+    def __init_subclass__(cls) -> None:
+        """A subclass may compute symbols as it checks its parameters."""
+        super().__init_subclass__()
+        if "__post_init__" in vars(cls):
+            cls.__post_init__ = on_host(cls.__post_init__)  # type: ignore[attr-defined]
 
     def linear(self) -> Linear:
         """L: a symbol that broadcasts to a state, a list with each field's symbol, or a `Coupled` matrix."""
@@ -181,6 +188,7 @@ class Equation(Fields, Parametrised):
         forcings = [part.select(sample, batch_shape) for part in self.forcings]
         return equation.with_forcing(forcings or None)
 
+    @on_host
     def linear_term(self) -> LinearTerm:
         """What `linear` returns, checked and in one form."""
         self._check_unknowns()
@@ -233,6 +241,7 @@ class Equation(Fields, Parametrised):
         attributes = [value for name, value in vars(self).items() if name not in _NOT_TERM_INPUTS]
         return frozen(attributes if self.quadratic is None else list(self.parameters.values()))
 
+    @on_host
     def _stated_term(self) -> PolynomialTerm | None:
         inputs = self._term_inputs()
         last = self._last_term

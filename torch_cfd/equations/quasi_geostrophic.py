@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.derivatives import is_tracked
+from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.diffusive import Diffusive
 from torch_cfd.equations.linear import Coupled, Linear
@@ -154,6 +155,7 @@ class Layered(Diffusive):
         depths = torch.nn.functional.pad(ratios, (1, 0), value=1.0).cumprod(-1)
         return depths / depths.sum(-1, keepdim=True)
 
+    @on_host
     def _inversion(self, squared: Tensor) -> Tensor:
         """The matrix (S − |k|²)⁻¹ that turns q into φ, for |k|² = `squared`. It is 0 for the mean."""
         squared = squared[..., None, None]

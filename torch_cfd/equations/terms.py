@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.derivatives import is_tracked
+from torch_cfd.devices import on_host
 from torch_cfd.equations.polynomial import Coefficients, traced
 from torch_cfd.equations.wiring import Link, Monomial, Wiring, size_classes
 from torch_cfd.errors import InputError
@@ -21,7 +22,7 @@ Symbols = Mapping[int, Tensor | complex]
 """A linear combination: the Fourier symbol that multiplies each input, by the input's index."""
 
 WIDEST_VECTOR = 8
-"""The most numbers that the CPU kernel works on at once."""
+"""The numbers in the CPU kernel's float32 vectors. It takes longer ones only where they add no points."""
 
 _UNIT_SIGNS = {1: (1.0, 1.0), -1: (-1.0, -1.0), 1j: (-1.0, 1.0), -1j: (1.0, -1.0)}
 """A link's unit on a pair of reals, which `torch.compile` can fuse: i times (a, b) is (−1, 1) times (b, a)."""
@@ -37,17 +38,18 @@ class PolynomialTerm:
         grid: The equation's grid.
         wiring: What is linked to what.
         symbols: The links' real symbols: (*modes) or smaller, or (*batch, 1, *modes) if they differ by sample.
-        packed: The CPU kernel's copies of them.
+        packed: The CPU kernel's copies of them, by their layout.
         padded: False leaves out the padding, for a closure that absorbs the aliases.
     """
 
     grid: Grid
     wiring: Wiring
     symbols: list[Tensor]
-    packed: dict[torch.dtype, Tensor] = field(default_factory=dict, repr=False)
+    packed: dict[Any, Tensor] = field(default_factory=dict, repr=False)
     padded: bool = True
 
     @classmethod
+    @on_host
     def of(
         cls,
         grid: Grid,
@@ -117,7 +119,8 @@ class PolynomialTerm:
             return tuple(needed)
         # Aliases depend on the points, so every path takes ones that the kernel can serve in either precision.
         filled = [2 * WIDEST_VECTOR * math.ceil((top + 1) / WIDEST_VECTOR) for top in tops]
-        return tuple(smooth_size(max(sizes), WIDEST_VECTOR) for sizes in zip(needed, filled))
+        multiple = WIDEST_VECTOR**2 if len(tops) == 1 else WIDEST_VECTOR
+        return tuple(smooth_size(max(sizes), multiple) for sizes in zip(needed, filled))
 
     @cached_property
     def tracked(self) -> bool:
@@ -139,6 +142,7 @@ class PolynomialTerm:
         """(u, δ) ↦ (N(u), N′(u) δ), a term on twice the fields."""
         return replace(self, wiring=self.wiring.tangent)
 
+    @on_host
     def in_torch(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """N as plain torch operations.
 

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd.derivatives import under_torch_func
-from torch_cfd.errors import InputError, ReportedError
+from torch_cfd.errors import InputError
+from torch_cfd.forcings.forms import Blend, Feedback
+from torch_cfd.forcings.functions import at_times
 from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.operators import vector_spectrum
 from torch_cfd.parameters import Parameter, Parametrised, Selection, selected
-
-_CLOSURE_HINT = "A function as `forcing` gets the time; give a closure of the field as `Closure(f)` or an nn.Module."
 
 
 class Forced(Protocol):
@@ -28,6 +27,8 @@ class Forced(Protocol):
     def fields(self) -> int: ...
     @property
     def flow_fields(self) -> int: ...
+    @property
+    def channels(self) -> dict[str, slice]: ...
     @property
     def momentum(self) -> Any: ...
     def to_state(self, field: Tensor, name: str = ...) -> Tensor: ...
@@ -64,6 +65,22 @@ class Forcing(Parametrised, ABC):
         Returns:
             (..., field, *modes), with batch dimensions only if it differs by sample.
         """
+
+    def __init_subclass__(cls) -> None:
+        """A class with a `spectrum` of its own must not inherit the shortcuts to another's."""
+        super().__init_subclass__()
+        for name in ("blend", "feedback"):
+            if "spectrum" in vars(cls) and name not in vars(cls):
+                setattr(cls, name, getattr(Forcing, name))
+
+    def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        """`spectrum` at all the `times` (time,), for a forcing that does not depend on the state."""
+        spectra = [self.spectrum(equation, time, state).clone() for time in times.tolist()]
+        return _each(spectra, equation.grid.ndim)
+
+    def feedback(self, equation: Forced) -> Feedback | None:
+        """The forcing of `equation` as a `Feedback`, if it is one."""
+        return None
 
     @property
     def is_closure(self) -> bool:
@@ -123,10 +140,21 @@ class Source(Forcing):
         self.depends_on_time = callable(value) and not self.depends_on_state
 
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
-        return equation.to_state(self._field(equation, time, state), "the forcing")
+        return self._transformed(equation, self._field(equation, time, state))
+
+    def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        ndim = equation.grid.ndim
+        fields = at_times(self.value, times.tolist())
+        if len({(field.shape, field.dtype, field.device) for field in fields}) > 1:
+            return _each([self._transformed(equation, field) for field in fields], ndim)
+        self._transformed(equation, fields[0])  # refuses a wrong shape, which the time axis could hide
+        return Blend.of_each(self._transformed(equation, torch.stack(fields)).movedim(0, -ndim - 2), ndim)
 
     def snapshot(self) -> Forcing | None:
         return frozen_copy(self, [self.value]) if self.depends_on_state else None
+
+    def _transformed(self, equation: Forced, field: Tensor) -> Tensor:
+        return equation.to_state(field, "the forcing")
 
     def _field(self, equation: Forced, time: float, state: Tensor) -> Tensor:
         if self.depends_on_state:
@@ -134,7 +162,7 @@ class Source(Forcing):
             value = self.value(in_precision_of(self.value, fields))
             shared = value.ndim < fields.ndim or len(value) != len(fields)
             return value if shared else value.reshape((*state.shape[: -equation.grid.ndim - 1], *value.shape[1:]))
-        return _at_time(self.value, time) if self.depends_on_time else self.value
+        return at_times(self.value, [time])[0] if self.depends_on_time else self.value
 
 
 class Force(Source):
@@ -144,8 +172,8 @@ class Force(Source):
         value: (..., axis, *grid.shape), in any of the forms that `Source` takes.
     """
 
-    def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
-        force = vector_spectrum(equation.grid, self._field(equation, time, state), "the force", repeatable=True)
+    def _transformed(self, equation: Forced, field: Tensor) -> Tensor:
+        force = vector_spectrum(equation.grid, field, "the force", repeatable=True)
         source = equation.source_of_force(force)
         return equation.constrained(summed([source], equation, source))
 
@@ -182,6 +210,10 @@ class Resampled(Wrapper):
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
         state = self.origin.grid.retain(state) if self.depends_on_state else state
         return equation.grid.retain(self.forcing.spectrum(self.origin, time, state))
+
+    def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        blend = self.forcing.blend(self.origin, times, state)
+        return blend._replace(spectra=equation.grid.retain(blend.spectra))
 
 
 @dataclass(eq=False)
@@ -234,6 +266,11 @@ def summed(spectra: Sequence[Tensor], equation: Forced, like: Tensor) -> Tensor:
     return sum(parts[1:], parts[0]) if parts else torch.zeros_like(like)
 
 
+def _each(spectra: Sequence[Tensor], ndim: int) -> Blend:
+    """The blend of one spectrum for each time."""
+    return Blend.of_each(torch.stack(torch.broadcast_tensors(*spectra), -ndim - 2), ndim)
+
+
 def flat_batch(equation: Forced, state: Tensor) -> Tensor:
     """`state` (..., field, *modes) of `equation` with exactly one batch dimension, which a closure expects."""
     return state.reshape(-1, *state.shape[-equation.grid.ndim - 1 :])
@@ -243,8 +280,9 @@ def in_precision_of(function: Any, field: Tensor) -> Tensor:
     """`field` in the floating-point type of the weights of `function`, if that is a module with any."""
     if not isinstance(function, torch.nn.Module):
         return field
-    weights: list[Tensor] = [*function.parameters()]
-    weights = weights or [*function.buffers()]
+    modules = list(function.modules())  # `parameters` and `buffers` take several times as long, at every stage
+    weights: list[Tensor] = [weight for part in modules for weight in part._parameters.values() if weight is not None]
+    weights = weights or [weight for part in modules for weight in part._buffers.values() if weight is not None]
     types = {weight.dtype.to_real() for weight in weights if weight.is_floating_point() or weight.is_complex()}
     arrays = any(weight.numel() > 1 for weight in weights)  # single numbers mix with any precision
     return field.to(types.pop()) if len(types) == 1 and arrays else field
@@ -260,21 +298,3 @@ def frozen_copy(owner: Any, values: Any) -> Any:
         return copy.deepcopy(owner, shared)
     except (RuntimeError, TypeError):  # it holds part of a graph, or something like a lock
         return None
-
-
-def _at_time(function: Callable[[Tensor], Tensor], time: float) -> Tensor:
-    """A function's value. Its graph keeps copies, so the caller may go on to change its own tensors in place."""
-    argument = torch.tensor(time, dtype=torch.float64)
-    try:
-        if torch.is_grad_enabled() and not under_torch_func():
-            with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda kept: kept):
-                value = as_tensor(function(argument))
-        else:
-            value = as_tensor(function(argument))
-    except (IndexError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, ReportedError | torch.OutOfMemoryError):
-            raise
-        raise InputError(f"the forcing failed at t = {time:.6g}: {error}. {_CLOSURE_HINT}") from error
-    if not isinstance(value, Tensor) or value.numel() == 1:
-        raise InputError(f"the forcing must return an array shaped like the fields; got {value!r}. {_CLOSURE_HINT}")
-    return value

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd.derivatives import under_torch_func
 from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import Forced, Forcing, NamedForcing
+from torch_cfd.forcings.forms import Blend, Feedback
 from torch_cfd.grid import Grid
 from torch_cfd.operators import solenoidal
 from torch_cfd.parameters import Parameter, Selection
+from torch_cfd.spectra import mode_numbers
 
 _ENVELOPE_AREA = 1.204389402511
 """∫ cos(π/2 · sin²(πs/2)) ds over −1 < s < 1."""
-_PATTERNS_KEPT = 4
-"""A step needs two or three neighbouring patterns."""
 
 
 @dataclass(eq=False)
@@ -44,7 +46,6 @@ class RandomRing(NamedForcing):
     width: float = 2.0
     seed: int = 0
     streams: Sequence[int] = (0,)
-    _patterns: dict[tuple, tuple[Forced, Tensor]] = field(default_factory=dict, init=False, repr=False)
     depends_on_time = True
 
     def __post_init__(self) -> None:
@@ -52,12 +53,16 @@ class RandomRing(NamedForcing):
             raise InputError("injection_rate must not be negative, and correlation_time must be positive")
 
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
-        slot, phase = divmod(time / self.correlation_time, 1)
-        angle = math.pi / 2 * math.sin(math.pi / 2 * phase) ** 2
+        return self.blend(equation, np.array([time]), state).only_value(equation.grid.ndim)
+
+    def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        slots, phases = np.divmod(times / self.correlation_time, 1)
+        angles = math.pi / 2 * np.sin(math.pi / 2 * phases) ** 2
+        drawn = np.union1d(slots, slots + 1)
         size = (2 * self.injection_rate / self.correlation_time) ** 0.5 / _ENVELOPE_AREA
-        earlier = self._pattern(equation, int(slot))
-        later = self._pattern(equation, int(slot) + 1)
-        return size * math.cos(angle) * earlier + size * math.sin(angle) * later
+        forces = size * self._forces(equation.grid, [int(slot) for slot in drawn])
+        spectra = equation.source_of_force(equation.grid.retain(forces))
+        return Blend(spectra, np.searchsorted(drawn, slots), np.stack([np.cos(angles), np.sin(angles)], -1))
 
     def snapshot(self) -> Forcing:
         return self._rebuilt(streams=tuple(self.streams))
@@ -68,28 +73,20 @@ class RandomRing(NamedForcing):
         streams = np.broadcast_to(np.asarray(self.streams), batch_shape).flatten()
         return self._rebuilt(streams=streams[np.atleast_1d(sample)].tolist())
 
-    def _pattern(self, equation: Forced, slot: int) -> Tensor:
-        key = (id(equation), slot, self.wavenumber, self.width, self.seed, tuple(self.streams))
-        owner, pattern = self._patterns.get(key, (None, None))
-        if pattern is None or owner is not equation:
-            pattern = self._draw(equation, slot)
-            recent = list(self._patterns.items())[1 - _PATTERNS_KEPT :]
-            self._patterns = dict([*recent, (key, (equation, pattern))])  # replaced whole, as threads may share it
-        return pattern
-
-    def _draw(self, equation: Forced, slot: int) -> Tensor:
-        """The source (stream, field, *modes) of a force with mean |f|² = 1."""
-        small = _band_grid(equation.grid, self.wavenumber + self.width / 2)
-        ring = _band(small, self.wavenumber - self.width / 2, self.wavenumber + self.width / 2)
-        forces = []
-        for stream in self.streams:
-            generator = np.random.default_rng([self.seed, stream, slot % 2**63, 1])
-            noise = torch.from_numpy(generator.standard_normal((small.ndim, *small.shape)))
-            force = small.to_spectral(noise, repeatable=True) * ring
-            if small.ndim > 1:
-                force = solenoidal(small, force)
-            forces.append(force / small.mean_square(force).sum().sqrt())
-        return equation.source_of_force(equation.grid.retain(torch.stack(forces)))
+    def _forces(self, grid: Grid, slots: list[int]) -> Tensor:
+        """The patterns (stream, slot, axis, *modes) with mean |f|² = 1, on the fewest modes that hold the ring."""
+        small, ring = _band(grid, self.wavenumber - self.width / 2, self.wavenumber + self.width / 2)
+        noise = np.empty((len(self.streams), len(slots), small.ndim, *small.shape))
+        for stream, patterns in zip(self.streams, noise):
+            for slot, pattern in zip(slots, patterns):
+                np.random.default_rng([self.seed, stream, slot % 2**63, 1]).standard_normal(out=pattern)
+        forces = small.to_spectral(torch.from_numpy(noise), repeatable=True) * torch.from_numpy(ring > 0)
+        if small.ndim > 1:
+            forces = solenoidal(small, forces)
+        # NumPy adds up each pattern in the same order, however many there are.
+        amplitudes = np.array(forces.tolist()) if under_torch_func() else forces.numpy()
+        powers = (ring * (amplitudes.real**2 + amplitudes.imag**2)).reshape(*noise.shape[:2], -1).sum(-1)
+        return forces * torch.from_numpy(powers**-0.5).view(*powers.shape, *[1] * (small.ndim + 1))
 
 
 @dataclass(frozen=True)
@@ -106,18 +103,23 @@ class ConstantPower(NamedForcing):
     depends_on_state = True
 
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
+        flat = state.flatten(-equation.grid.ndim - 1)
+        return self.feedback(equation).like(state).source(flat).view_as(state)
+
+    def feedback(self, equation: Forced) -> Feedback:
         grid = equation.grid
         momentum = equation.momentum
         if momentum is None:
             raise InputError("ConstantPower needs a variable of kind velocity or vorticity in the `unknowns`")
-        small = _band_grid(grid, self.below)
-        forced = small.retain(equation.part(state, momentum.name)) * _band(small, 0, self.below).to(state.device)
-        weight = small.inverse_wavenumber_squared() if momentum.kind == "vorticity" else 1.0
-        twice_energy = small.mean_square(forced, weight).sum(-1)
-        rate = torch.as_tensor(self.injection_rate, dtype=twice_energy.dtype).to(state.device, non_blocking=True)
-        gain = rate / torch.where(twice_energy > 0, twice_energy, 1.0)
-        source = forced * gain.view(*gain.shape, *[1] * (grid.ndim + 1))
-        return equation.placed(grid.retain(source), momentum.name)
+        small, band = _band(grid, 0, self.below)
+        inside = np.nonzero(band)
+        numbers = [np.broadcast_to(axis, band.shape)[inside].astype(int) for axis in mode_numbers(small.max_modes)]
+        squared = sum((2 * math.pi / length * m) ** 2 for m, length in zip(numbers, grid.length))
+        weights = band[inside] / (squared if momentum.kind == "vorticity" else 1.0)
+        fields = np.arange(equation.fields)[equation.channels[momentum.name], None]
+        modes = np.ravel_multi_index((fields, *numbers), (equation.fields, *grid.spectral_shape), mode="wrap")
+        rates = torch.as_tensor(self.injection_rate, dtype=torch.float64)
+        return Feedback(torch.from_numpy(modes.flatten()), torch.from_numpy(np.tile(weights, len(fields))), rates)
 
 
 @dataclass(frozen=True)
@@ -149,19 +151,18 @@ class Reaction(NamedForcing):
         return torch.cat([torch.zeros_like(active), without_mean], axis)
 
 
-def _band_grid(grid: Grid, highest: float) -> Grid:
-    """The smallest grid that holds the wavenumbers below `highest`."""
+@lru_cache(16)
+def _band(grid: Grid, lowest: float, highest: float) -> tuple[Grid, np.ndarray]:
+    """The smallest grid that holds a band of wavenumbers, and its modes' multiplicities, which are 0 outside it."""
     modes = [max(1, math.ceil(highest * length / (2 * math.pi)) - 1) for length in grid.length]
     if any(needed > held for needed, held in zip(modes, grid.max_modes)):
         raise InputError(
             f"the forcing reaches wavenumber {highest:g}, but the grid ends at {min(grid.max_wavenumbers):g}"
         )
-    return Grid([2 * m + 2 for m in modes], grid.length)
-
-
-def _band(grid: Grid, lowest: float, highest: float) -> Tensor:
-    magnitude = grid.wavenumber_squared().sqrt()
+    small = Grid([2 * m + 2 for m in modes], grid.length)
+    numbers = mode_numbers(small.max_modes)
+    magnitude = np.sqrt(sum((2 * math.pi / length * m) ** 2 for m, length in zip(numbers, grid.length)))
     band = (magnitude > 0) & (magnitude >= lowest) & (magnitude < highest)
     if not band.any():
         raise InputError(f"the box has no physical wavenumber 2π m / L from {lowest:g} to below {highest:g} to force")
-    return band
+    return small, band * (1.0 + np.sign(numbers[-1]))

@@ -2,18 +2,20 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_cfd.backends import cpu
-from torch_cfd.backends.cuda import StepGraphs
+from torch_cfd.backends.cuda import Scheme, StepGraphs
 from torch_cfd.derivatives import is_transformed, records_graph
+from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
@@ -21,28 +23,32 @@ from torch_cfd.forcings.base import flat_batch
 from torch_cfd.forcings.obstacles.fused import Fused
 from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
+from torch_cfd.stepping.drive import Drive
 from torch_cfd.stepping.exponentials import exponentials
 from torch_cfd.stepping.sources import Sources, Varying
 from torch_cfd.stepping.steppers import as_symbols, as_weight, stepper_named
-from torch_cfd.stepping.tableau import Tableau
+from torch_cfd.stepping.tableau import RowSteps, Tableau
 from torch_cfd.stepping.tables import Tables
 
 __all__ = ["Integrator", "Samples", "quadratic_tendency", "rows"]
 
 MODE_STEPS_PER_CALL = 30_000_000
 """About a second of compiled code, which cannot be interrupted."""
+PATTERNED_MODE_STEPS = 2**21
+"""Bounds the memory of the patterns that a block draws."""
 
 _FORWARD_MODE = threading.Lock()
 """torch has one level of forward-mode differentiation for the whole process."""
 
 
 class _Block(NamedTuple):
-    """Steps that run in one call."""
+    """Steps that run in one call, after others that are `done` since `time`."""
 
     term: PolynomialTerm
     tableau: Tableau
     time: float
     dt: float
+    done: int
     steps: int
     every: int
     samples: Samples
@@ -66,6 +72,7 @@ class Integrator:
         has_closure: Whether a forcing or a `nonlinear` method computes on the state.
     """
 
+    @on_host
     def __init__(self, equation: Equation, example: Tensor, stepper: str = "etdrk4", compiled: bool = True) -> None:
         self.equation = equation
         self.stepper = stepper_named(stepper)
@@ -76,9 +83,10 @@ class Integrator:
         self.linear = self._per_sample(symbols)
         self.term = equation.polynomial_term()
         self.autonomous = not any(part.depends_on_time for part in equation.forcings)
-        self.has_closure = bool(self.sources.closures)
+        self.has_closure = bool(self.sources.closures or self.sources.feedback)
         self._example = example
         self._graph_size = GraphSize()
+        self._step_graphs: StepGraphs | None = None
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
         fused = Fused.of(equation, example) if compiled else None
         self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
@@ -103,6 +111,42 @@ class Integrator:
             fused, integrator = self._fused
             return integrator.advance(fused.extended(state), time, dt, steps, every, samples)[:, :, :-1]
         return self._advance(self.term, state, time, dt, steps, every or steps, samples)
+
+    def mixes_steps(self, state: Tensor) -> bool:
+        """Whether `advance_rows` takes rows like those of `state` with different steps together, as a GPU needs."""
+        if self._fused is not None:
+            return self._fused[1].mixes_steps(state)
+        steady = self.autonomous and not self.sources.closures
+        return steady and self._graphs_serve(state) and not records_graph(state, self.linear, *self.sources.tensors)
+
+    def advance_rows(self, state: Tensor, steps: RowSteps, samples: Sequence[int]) -> Tensor:
+        """`advance` with `steps` for each row of `state`, which may differ if `mixes_steps`, for these `samples`.
+
+        Returns:
+            (row, frame, field, *modes), where a row with fewer frames repeats its last.
+        """
+        time, dt, every, frames = steps
+        if not self.mixes_steps(state):
+            return self.advance(state, time, float(dt[0]), int(every[0] * frames[0]), int(every[0]), samples)
+        if self._fused is not None:
+            fused, integrator = self._fused
+            return integrator.advance_rows(fused.extended(state), steps, samples)[:, :, :-1]
+        tables = [self._tables.get(step, [sample]) for step, sample in zip(dt.tolist(), samples)]
+        weights = torch.cat([table.weights for table in tables], 1)
+        return self._graphs(tables[0]).march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
+
+    def begin_run(self) -> None:
+        """Forget what earlier runs have shown, so that this one goes as it would on a new integrator."""
+        self._graph_size = GraphSize()
+        self.sources.coarsest_eps = 0.0
+        if self._fused is not None:
+            self._fused[1].begin_run()
+
+    def release_tables(self) -> None:
+        """Free what should not stay in memory until another run."""
+        self._tables.release()
+        if self._fused is not None:
+            self._fused[1].release_tables()
 
     @torch.no_grad()
     def advance_tangent(
@@ -129,11 +173,12 @@ class Integrator:
     def nonlinear(self, state: Tensor, time: float = 0.0, samples: Samples = None) -> Tensor:
         """All of ∂t `state` but L u, which is N and the forcing. The arguments are those of `advance`."""
         varying = self.sources.varying(samples)
+        drive = self.sources.drive(varying.timed, np.array([[time]], dtype=float), samples)
         total = self._polynomial(state, samples)(state)
-        forcing = self.sources.table(varying.timed, [[time]], samples)
+        forcing = drive.whole_table()
         if forcing is not None:
             total = total + forcing[:, 0, 0]
-        return total + self.sources.total(varying.closures, time, state) if varying.closures else total
+        return self._with_closures(total, state, time, varying, drive)
 
     def linear_step(self, state: Tensor, dt: float, samples: Samples = None) -> Tensor:
         """exp(L dt) `state`. The arguments are those of `advance`, but `state` may have fewer modes than the grid."""
@@ -161,65 +206,84 @@ class Integrator:
         self, term: PolynomialTerm, state: Tensor, time: float, dt: float, steps: int, every: int, samples: Samples
     ) -> Tensor:
         tableau = self._tables.get(dt, samples)
-        varies = self.has_closure or not self.autonomous
-        short_blocks = varies or term.tracked or records_graph(state, tableau.weights, self.sources.steady)
-        longest = STEPS_PER_CHECKPOINT if short_blocks else max(1, MODE_STEPS_PER_CALL // state.numel())
-        whole_frames = not short_blocks and every <= longest
+        longest, whole_frames = self._longest_block(term, tableau, state)
+        whole_frames = whole_frames and every <= longest
         frames = []
         done = 0
         while done < steps:
             count = min(steps - done, longest // every * every) if whole_frames else min(longest, every - done % every)
-            block = _Block(term, tableau, time + done * dt, dt, count, every if whole_frames else count, samples)
+            block = _Block(term, tableau, time, dt, done, count, every if whole_frames else count, samples)
             states = self._run(block, state)
-            state = states[:, -1]
             done += count
+            if done < steps:
+                state = states[:, -1]
             if done % every == 0:
                 frames.append(states)
         return frames[0] if len(frames) == 1 else torch.cat(frames, 1)
 
+    def _longest_block(self, term: PolynomialTerm, tableau: Tableau, state: Tensor) -> tuple[int, bool]:
+        """The most steps in a block, and whether it may hold several frames, which a backward pass rules out."""
+        sources = self.sources
+        if sources.closures or term.tracked or records_graph(state, tableau.weights, *sources.tensors):
+            return STEPS_PER_CHECKPOINT, False
+        uninterrupted = max(1, MODE_STEPS_PER_CALL // state.numel())
+        if self.autonomous:
+            return uninterrupted, True
+        if sources.is_patterned:
+            return min(uninterrupted, max(STEPS_PER_CHECKPOINT, PATTERNED_MODE_STEPS // state.numel())), True
+        return min(uninterrupted, STEPS_PER_CHECKPOINT), False
+
     def _run(self, block: _Block, state: Tensor) -> Tensor:
         """One block. A long graph recomputes it in the backward pass, wherever that gives the same values."""
-        term, tableau, time, dt, steps, every, samples = block
-        if self.autonomous and not self.has_closure:
-            forcing = self.sources.table([], [], samples)
-            if self._kernel_serves(state, tableau.weights, forcing):  # the kernel recomputes by itself
-                return cpu.march(term, tableau, state, forcing, steps, every)
-            if self._graphs_serve(state, tableau.weights, forcing):
-                return self._graphs.march(tableau, state, forcing, steps, every)
-        times = [[time + (step + node) * dt for node in self.stepper.nodes] for step in range(steps)]
-        march = partial(self._march, block, times, self._polynomial(state, samples))
-        varying = self.sources.varying(samples)
-        passes = self.sources.replayable(varying, times) if self._graph_size.outgrown(state, steps) else None
+        if self.autonomous and not self.sources.closures:
+            frames = self._in_backend(block, state, self.sources.steady_drive(block.samples))
+            if frames is not None:  # the backends recompute by themselves
+                return frames
+        times = (
+            block.time + np.add.outer(np.arange(block.done, block.done + block.steps), self.stepper.nodes) * block.dt
+        )
+        march = partial(self._march, block, times, self._polynomial(state, block.samples))
+        varying = self.sources.varying(block.samples)
+        passes = self.sources.replayable(varying, times) if self._graph_size.outgrown(state, block.steps) else None
         if passes is None:
             return march(varying, state)
         return recomputed(partial(march, passes[0]), partial(march, passes[1]), state)
 
     def _march(
-        self,
-        block: _Block,
-        times: list[list[float]],
-        polynomial: Callable[[Tensor], Tensor],
-        varying: Varying,
-        state: Tensor,
+        self, block: _Block, times: np.ndarray, polynomial: Callable[[Tensor], Tensor], varying: Varying, state: Tensor
     ) -> Tensor:
-        forcing = self.sources.table(varying.timed, times, block.samples)
-        if not varying.closures and self._kernel_serves(state, block.tableau.weights, forcing):
-            return cpu.march(block.term, block.tableau, state, forcing, block.steps, block.every)
+        drive = self.sources.drive(varying.timed, times, block.samples)
+        frames = None if varying.closures else self._in_backend(block, state, drive)
+        if frames is not None:
+            return frames
+        stage_times = times.tolist()
 
         def nonlinear(stage_input: Tensor, step: int, stage: int) -> Tensor:
-            if not varying.closures:
-                return polynomial(stage_input)
-            return polynomial(stage_input) + self.sources.total(varying.closures, times[step][stage], stage_input)
+            term = polynomial(stage_input)
+            return self._with_closures(term, stage_input, stage_times[step][stage], varying, drive)
 
-        return block.tableau.march(nonlinear, state, forcing, block.steps, block.every)
+        return block.tableau.march(nonlinear, state, drive.whole_table(), block.steps, block.every)
 
-    def _kernel_serves(self, state: Tensor, *parameters: Tensor | None) -> bool:
-        return self.compiled and cpu.supports(self.term, state, *parameters)
+    def _with_closures(self, term: Tensor, state: Tensor, time: float, varying: Varying, drive: Drive) -> Tensor:
+        """`term` plus all the sources that depend on the `state`."""
+        if drive.feedback is not None:
+            term = term + drive.feedback.source(state.flatten(1)).view_as(state)
+        return term + self.sources.total(varying.closures, time, state) if varying.closures else term
 
-    def _graphs_serve(self, state: Tensor, *parameters: Tensor | None) -> bool:
-        if not (self.compiled and state.is_cuda) or self.term.differs_by_sample:
-            return False
-        return not (is_transformed() or records_graph(state, *parameters, *self.term.symbols))
+    def _in_backend(self, block: _Block, state: Tensor, drive: Drive) -> Tensor | None:
+        """The frames of a block without closures, from the kernel or from graphs. None if neither serves."""
+        if self.compiled and cpu.supports(self.term, state, block.tableau.weights, drive):
+            return cpu.march(block.term, block.tableau, state, drive, block.steps, block.every)
+        if self._graphs_serve(state):
+            return self._graphs(block.tableau).march(block.tableau.weights, state, drive, block.steps, block.every)
+        return None
+
+    def _kernel_serves(self, state: Tensor) -> bool:
+        return self.compiled and cpu.supports(self.term, state)
+
+    def _graphs_serve(self, state: Tensor) -> bool:
+        constant_term = not (self.term.differs_by_sample or self.term.tracked)
+        return self.compiled and state.is_cuda and constant_term and not is_transformed()
 
     def _polynomial(self, state: Tensor, samples: Samples) -> Callable[[Tensor], Tensor]:
         """The polynomial term as a function. It is prepared here, outside any block that is recomputed."""
@@ -230,17 +294,28 @@ class Integrator:
             return replace(term, symbols=own).in_torch(state)
         if not term.wiring.products:
             return torch.zeros_like
-        in_torch = self._shared_polynomial
-        return lambda spectra: cpu.evaluate(term, spectra) if self._kernel_serves(spectra) else in_torch(spectra)
+        if not self._kernel_serves(state):
+            return self._shared_polynomial
+        in_kernel = self._kernel_polynomial
+        if not is_transformed():
+            return in_kernel
+        in_torch = self._shared_polynomial  # a closure may bring in a tangent or a graph at any stage
+        return lambda spectra: in_kernel(spectra) if self._kernel_serves(spectra) else in_torch(spectra)
+
+    @cached_property
+    def _kernel_polynomial(self) -> Callable[[Tensor], Tensor]:
+        return cpu.evaluator(self.term, self._example)
 
     @cached_property
     def _shared_polynomial(self) -> Callable[[Tensor], Tensor]:
         with torch.set_grad_enabled(self.term.tracked):  # a trial step under no_grad may be the first to need it
             return self.term.in_torch(self._example)
 
-    @cached_property
-    def _graphs(self) -> StepGraphs:
-        return StepGraphs(self._shared_polynomial)
+    def _graphs(self, tableau: Tableau) -> StepGraphs:
+        if self._step_graphs is None:
+            scheme = Scheme(self._shared_polynomial, self.sources.feedback, tableau.pattern, tableau.coupled)
+            self._step_graphs = StepGraphs(scheme, math.prod(self.sources.batch_shape))
+        return self._step_graphs
 
     def _per_sample(self, symbols: Tensor) -> Tensor:
         return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")

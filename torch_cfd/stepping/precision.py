@@ -1,6 +1,8 @@
 """Whether a run's numbers fit the range of float32, whose products vanish below 1e-38."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -30,16 +32,28 @@ def fits_single_precision(integrator: Integrator, state: Tensor, start: float, e
     sizes = group_norms(state, groups)
     if not sizes.all():  # a field at rest gets its size from its source
         sizes = np.where(sizes > 0, sizes, duration * _source_sizes(integrator, start, end))
-    decades = []
     for extreme in (np.min, np.max):
         fields: dict[int, float] = {}
         for group, column in zip(groups, sizes.T):
             if column.any():
                 fields |= dict.fromkeys(range(group.start, group.stop), math.log10(extreme(column[column != 0])))
-        decades += [2 * size for size in fields.values()]
-        decades += [size - math.log10(duration) for size in fields.values()]
-        decades += _term_decades(integrator.term, fields)
-    return all(abs(size) <= SAFE_DECADES for size in decades)
+        if not _fits(integrator.term, fields, duration):
+            return False
+    return True
+
+
+def fits_at_sizes(integrator: Integrator, sizes: Sequence[float], durations: Sequence[float]) -> bool:
+    """Whether `fits_single_precision` holds for the `integrator` at all `sizes` and `durations` between these."""
+    indices = range(integrator.equation.fields)
+    pairs = itertools.product(sizes, durations)
+    return all(_fits(integrator.term, dict.fromkeys(indices, math.log10(size)), time) for size, time in pairs)
+
+
+def _fits(term: PolynomialTerm, fields: dict[int, float], duration: float) -> bool:
+    """`fields` has the decimal exponents of those that are not zero."""
+    decades = [2 * size for size in fields.values()]
+    decades += [size - math.log10(duration) for size in fields.values()]
+    return all(abs(size) <= SAFE_DECADES for size in decades + _term_decades(term, fields))
 
 
 @torch.no_grad()
@@ -48,7 +62,7 @@ def _source_sizes(integrator: Integrator, start: float, end: float) -> np.ndarra
     sources = integrator.sources
     spectra = [] if sources.steady is None else [sources.steady]
     if sources.timed:
-        spectra += [sources.at(time, sources.timed) for time in np.linspace(start, end, SOURCE_PROBES).tolist()]
+        spectra += sources.at(np.linspace(start, end, SOURCE_PROBES), sources.timed).unbind(1)
     largest = np.zeros((1, 1))
     for spectrum in spectra:
         largest = np.maximum(largest, group_norms(spectrum, integrator.equation.field_groups))

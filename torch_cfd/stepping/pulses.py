@@ -16,6 +16,8 @@ FEWEST_STEPS = 64
 """In a run. They sample all that is too smooth to stand out between the probes."""
 ORDER = 6
 """Of the differences that measure roughness. A forcing that `FEWEST_STEPS` resolve leaves them negligible."""
+PIECE_MODES = 2**17
+"""The probes are read in pieces of this size, which bounds their memory."""
 STEPS_NEAR_A_JUMP = 8
 """Segments that close in on a jump are often rejected, so they are kept short."""
 
@@ -66,8 +68,10 @@ def _probed(sources: Sources, times: np.ndarray) -> np.ndarray:
     unknown = [part for part in sources.timed if not part.smooth]
     phases = np.random.default_rng(0).random(sources.equation.grid.spectral_shape)
     weights = torch.from_numpy(np.exp(2j * math.pi * phases)).flatten().to(sources.example)
-    values = [sources.at(time, unknown).flatten(2) @ weights for time in times.tolist()]
-    return to_numpy(torch.stack(torch.broadcast_tensors(*values), -1))
+    pieces = np.array_split(times, min(len(times), math.ceil(len(times) * sources.example.numel() / PIECE_MODES)))
+    values = [(sources.at(piece, unknown).flatten(3) @ weights).mT for piece in pieces]
+    samples = max(map(len, values))
+    return to_numpy(torch.cat([piece.expand(samples, -1, -1) for piece in values], -1))
 
 
 def _nearby_difference(signal: np.ndarray, order: int) -> np.ndarray:

@@ -89,7 +89,7 @@ def fixed_steps(
     integrator: Integrator, state: Tensor, schedule: Sequence[Span], dt: float, progress: Progress = None
 ) -> Iterator[Block]:
     """The frames of `schedule` from `state` (sample, field, *modes), in steps of at most `dt`."""
-    guard = _BlowUpGuard(integrator, state)
+    guard = BlowUpGuard(integrator, state)
     frames_per_block = max(1, BLOCK_MODES // state.numel())
     for span in schedule:
         every = steps_within(span.interval, dt)
@@ -115,7 +115,7 @@ def fixed_steps(
                 yield Block(None, span.first_frame + done // every - frames.shape[1], frames)
 
 
-class _BlowUpGuard:
+class BlowUpGuard:
     """A sample has blown up if it is not finite, or has grown and is far beyond the stability limit."""
 
     def __init__(self, integrator: Integrator, initial: Tensor) -> None:

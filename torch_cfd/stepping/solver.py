@@ -18,13 +18,17 @@ from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.precision import fits_single_precision
 from torch_cfd.stepping.resolution import UNRESOLVED_TAIL, TailWatch, resolution_warning
+from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.schedule import Block, Progress, Times, checked_times, fixed_steps, spans
+from torch_cfd.stepping.short import short_run
 from torch_cfd.stepping.step_control import DEFAULT_TOLERANCE, AdaptiveSteps
 
 __all__ = ["UNRESOLVED_TAIL", "resolution_warning", "solve", "trajectory", "working_bytes"]
 
 TRANSFORM_POINTS = 2**18
 """Frames go to physical space in pieces of this size, whose temporaries stay in the cache."""
+SMALL_POINTS = 2**19
+"""A field of this size is transformed before the memory for its run is known to suffice."""
 BATCH_COPIES = 8
 SAMPLE_COPIES = 14
 """Stepping holds about this many states of the whole batch, and of one sample for its tables and the kernel."""
@@ -71,23 +75,53 @@ def solve(
     """
     wants_array = isinstance(initial, np.ndarray)
     field = as_tensor(initial)
-    times = checked_times(times, t0)
     equation.grid.require_field(field, "the initial field")
+    with torch.no_grad() if wants_array else contextlib.nullcontext():
+        result, tail = _solved(equation, field, times, dt, stepper, t0, tolerance, compiled, progress)
+    message = resolution_warning(tail)
+    if message and equation.closure is None:  # a closure stands for what the grid lacks
+        warnings.warn(message, ResolutionWarning, stacklevel=2)
+    return result.numpy() if wants_array else result
+
+
+def _solved(
+    equation: Equation,
+    field: Tensor,
+    times: Times,
+    dt: float | None,
+    stepper: str,
+    t0: float,
+    tolerance: float,
+    compiled: bool,
+    progress: bool,
+) -> tuple[Tensor, float]:
+    """The result of `solve` for a tensor, and the largest tail that it has built up."""
+    is_small = 0 < field.numel() <= SMALL_POINTS
+    start = _start(equation, field, stepper, compiled) if is_small else None
+    if start is not None and 0 < tolerance < 1 and not progress:
+        integrator, state = start
+        short = short_run(integrator, flat_batch(equation, state), times, dt, t0)
+        if short is not None:
+            frames, tail = short
+            return equation.to_field(frames.view(*integrator.sources.batch_shape, *frames.shape[1:])), tail
+    times = checked_times(times, t0)
     batch_shape = field.shape[: -len(equation.field_shape)]
     result = _allocated(equation, field, math.prod(batch_shape), len(times))
-    if result.numel():
-        with torch.no_grad() if wants_array else contextlib.nullcontext(), _bar(progress, t0, times[-1]) as report:
-            state = equation.to_state(field, "the initial field")
-            if not torch.view_as_real(state).sum().isfinite():
-                raise InputError("the initial field holds NaN or infinite values")
-            integrator = Integrator(equation, state, stepper, compiled)
-            watch = TailWatch(equation, flat_batch(equation, state))
-            result = _assemble(equation, trajectory(integrator, state, times, dt, t0, tolerance, report), result, watch)
-        message = resolution_warning(watch.largest())
-        if message and equation.closure is None:  # a closure stands for what the grid lacks
-            warnings.warn(message, ResolutionWarning, stacklevel=2)
-    result = result.view(*batch_shape, *result.shape[1:])
-    return result.numpy() if wants_array else result
+    if not result.numel():
+        return result.view(*batch_shape, *result.shape[1:]), 0.0
+    integrator, state = start or _start(equation, field, stepper, compiled)
+    if not torch.view_as_real(state).sum().isfinite():
+        raise InputError("the initial field holds NaN or infinite values")
+    watch = TailWatch(equation, flat_batch(equation, state))
+    with _bar(progress, t0, times[-1]) as report:
+        result = _assemble(equation, trajectory(integrator, state, times, dt, t0, tolerance, report), result, watch)
+    integrator.release_tables()
+    return result.view(*batch_shape, *result.shape[1:]), watch.largest()
+
+
+def _start(equation: Equation, field: Tensor, stepper: str, compiled: bool) -> tuple[Integrator, Tensor]:
+    state = equation.to_state(field, "the initial field")
+    return integrator_for(equation, state, stepper, compiled), state
 
 
 def trajectory(
@@ -161,9 +195,9 @@ def _assemble(equation: Equation, blocks: Iterable[Block], result: Tensor, watch
     tracked = []
     for block in blocks:
         watch.see(block)
-        samples = torch.tensor(range(len(result)) if block.samples is None else block.samples)
+        samples = np.arange(len(result)) if block.samples is None else np.array(block.samples)
         starts = samples * result.shape[1] + block.first_frame
-        targets = (starts[:, None] + torch.arange(block.frames.shape[1])).flatten().to(result.device, non_blocking=True)
+        targets = torch.from_numpy(np.add.outer(starts, np.arange(block.frames.shape[1])).flatten()).to(result.device)
         frames = block.frames.flatten(0, 1)
         if frames.requires_grad:
             tracked_rows.append(targets)

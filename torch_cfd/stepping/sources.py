@@ -3,16 +3,20 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import Forced, Forcing, summed
+from torch_cfd.forcings.forms import Blend, Feedback
+from torch_cfd.forcings.stirring import RandomRing
 from torch_cfd.parameters import Samples, Selection, per_sample, rows
+from torch_cfd.stepping.drive import Drive
 
 
 class Varying(NamedTuple):
@@ -32,7 +36,8 @@ class Sources:
     Attributes:
         steady: The sum of the steady parts, (sample or 1, field, *modes), or None.
         timed: The parts that depend on time alone.
-        closures: The parts that depend on the state.
+        feedback: A part that depends on the state and that the backends can apply, or None.
+        closures: The other parts that depend on the state.
         coarsest_eps: The relative rounding error of the least precise varying part seen so far.
     """
 
@@ -45,25 +50,31 @@ class Sources:
         self.closures = [part for part in forcings if part.depends_on_state] + equation.stepped_closures
         if equation.has_nonlinear:
             self.closures.append(_OwnTerm(equation))
-        steady = [part for part in forcings if not (part.depends_on_time or part.depends_on_state)]
-        constant = equation.constant_part()
-        if constant is not None:
-            steady.append(_Recorded({0.0: constant.to(torch.complex128)}))
-        self.steady = self.at(0.0, steady) if steady else None
+        self.steady = self._steady_sum()
+        self.feedback = self._taken_feedback()
         self.coarsest_eps = 0.0
+        self._whole_drive = Drive(None if self.steady is None else self.steady[:, None, None], feedback=self.feedback)
 
-    def at(self, time: float, forcings: Sequence[Forcing]) -> Tensor:
-        """The checked sum (sample or 1, field, *modes) at `time` of `forcings` that do not depend on the state."""
-        source = self.total(forcings, time, self.example)
-        if not source.is_cuda and not torch.view_as_real(source).sum().isfinite():
-            raise InputError(f"the forcing holds NaN or infinite values at t = {time:.6g}")
-        return per_sample(source, self.equation.grid.ndim + 1, self.batch_shape, "the forcing")
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Those of the steady parts and the feedback, through which derivatives may pass."""
+        return self._whole_drive.tensors
+
+    @property
+    def is_patterned(self) -> bool:
+        """Whether all that depends on time is one blend of few spectra, through which no derivative passes."""
+        if len(self.timed) != 1 or type(self.timed[0]) is not RandomRing:
+            return False
+        return not any(isinstance(value, Tensor) for value in self.timed[0].parameters.values())
+
+    def at(self, times: np.ndarray, timed: Sequence[Forcing]) -> Tensor:
+        """The checked sum (sample or 1, time, field, *modes) of the `timed` parts at `times` (time,)."""
+        return self._blend(timed, times, None).values(self.equation.grid.ndim)
 
     def total(self, forcings: Sequence[Forcing], time: float, state: Tensor) -> Tensor:
         """The sum of `forcings` at `time`, like `state` (..., field, *modes)."""
         spectra = [part.spectrum(self.equation, time, state) for part in forcings]
-        if state.dtype == torch.complex128 and any(spectrum.dtype == torch.complex64 for spectrum in spectra):
-            self.coarsest_eps = torch.finfo(torch.float32).eps
+        self._note_precision(spectra, state)
         return summed(spectra, self.equation, state)
 
     def varying(self, samples: Samples) -> Varying:
@@ -74,18 +85,25 @@ class Sources:
         chosen = range(count) if samples is None else samples
         return Varying(self.timed, [part.select(chosen, self.batch_shape) for part in self.closures])
 
-    def table(self, timed: Sequence[Forcing], times: list[list[float]], samples: Samples) -> Tensor | None:
-        """The steady and the `timed` parts at each step's stage `times`, as the `forcing` of `Tableau.march`."""
-        steady = None if self.steady is None else rows(self.steady, samples)[:, None, None]
+    def drive(self, timed: Sequence[Forcing], times: np.ndarray, samples: Samples) -> Drive:
+        """All but the closures, for `samples`. The `timed` parts are taken at the `times` (step, stage)."""
+        steady = self.steady_drive(samples)
         if not timed:
             return steady
-        in_order = [time for step in times for time in step]
-        values = {time: rows(self.at(time, timed), samples) for time in dict.fromkeys(in_order)}
-        table = torch.stack(torch.broadcast_tensors(*(values[time] for time in in_order)), 1)
-        table = table.unflatten(1, (len(times), -1))
-        return table if steady is None else table + steady
+        distinct, places = np.unique(times, return_inverse=True)
+        spectra, first, shares = self._blend(timed, distinct, samples)
+        places = places.reshape(times.shape)
+        return replace(steady, blend=Blend(spectra, first[places], shares[places]))
 
-    def replayable(self, varying: Varying, times: list[list[float]]) -> tuple[Varying, Varying] | None:
+    def steady_drive(self, samples: Samples) -> Drive:
+        """The steady parts and the feedback, for `samples`."""
+        whole = self._whole_drive
+        if samples is None or all(tensor is None or len(tensor) == 1 for tensor in whole.tensors):
+            return whole
+        feedback = self.feedback and self.feedback._replace(rates=rows(self.feedback.rates, samples))
+        return Drive(None if whole.table is None else rows(whole.table, samples), feedback=feedback)
+
+    def replayable(self, varying: Varying, times: np.ndarray) -> tuple[Varying, Varying] | None:
         """The parts for a block's forward pass, and equal ones that a backward pass can evaluate whenever it comes.
 
         A function of time may read anything, so its values are kept. A closure is copied, and if it cannot be, the
@@ -97,19 +115,85 @@ class Sources:
         timed = [part.snapshot() or self._recorded(part, times) for part in varying.timed]
         return Varying(timed, varying.closures), Varying(timed, closures)  # type: ignore[arg-type]
 
-    def _recorded(self, forcing: Forcing, times: list[list[float]]) -> Forcing:
-        distinct = dict.fromkeys(time for step in times for time in step)
-        return _Recorded({time: forcing.spectrum(self.equation, time, self.example) for time in distinct})
+    def _recorded(self, forcing: Forcing, times: np.ndarray) -> Forcing:
+        distinct = np.unique(times)
+        return _Recorded(distinct, forcing.blend(self.equation, distinct, self.example))
+
+    def _blend(self, timed: Sequence[Forcing], times: np.ndarray, samples: Samples) -> Blend:
+        """The checked sum of the `timed` parts at `times` (time,), with spectra (row or 1, item, field, *modes)."""
+        ndim = self.equation.grid.ndim
+        blends = [self._part_blend(part, times, samples) for part in timed]
+        if len(blends) > 1:
+            blends = [Blend.of_each(blend.values(ndim), ndim) for blend in blends]
+        spectra = [blend.spectra for blend in blends]
+        self._note_precision(spectra, self.example)
+        return blends[0]._replace(spectra=summed(spectra, self.equation, self.example))
+
+    def _part_blend(self, part: Forcing, times: np.ndarray, samples: Samples) -> Blend:
+        batch_shape: Sequence[int] = self.batch_shape
+        if samples is not None and type(part) is RandomRing and len(part.streams) == math.prod(batch_shape):
+            part = part.select(samples, [len(part.streams)])  # the others' patterns need not be drawn
+            batch_shape = [len(samples)]
+            samples = None
+        ndim = self.equation.grid.ndim
+        blend = part.blend(self.equation, times, self.example)
+        blend = blend._replace(spectra=rows(per_sample(blend.spectra, ndim + 2, batch_shape, "the forcing"), samples))
+        if not _is_finite(blend.spectra):
+            _refuse(
+                next((time for time, at in zip(times, blend.values(ndim).unbind(1)) if not _is_finite(at)), times[0])
+            )
+        return blend
+
+    def _steady_sum(self) -> Tensor | None:
+        equation = self.equation
+        parts = [part for part in equation.forcings if not (part.depends_on_time or part.depends_on_state)]
+        spectra = [part.spectrum(equation, 0.0, self.example) for part in parts]
+        constant = equation.constant_part()
+        if constant is not None:
+            spectra.append(constant)
+        if not spectra:
+            return None
+        source = summed(spectra, equation, self.example)
+        if not _is_finite(source):
+            _refuse(0.0)
+        return per_sample(source, equation.grid.ndim + 1, self.batch_shape, "the forcing")
+
+    def _taken_feedback(self) -> Feedback | None:
+        """The first closure that is a `Feedback`, which then leaves the `closures`."""
+        for index, part in enumerate(self.closures):
+            feedback = part.feedback(self.equation)
+            if feedback is not None:
+                del self.closures[index]
+                rates = per_sample(feedback.rates, 0, self.batch_shape, "the injection rate")
+                return feedback._replace(rates=rates).like(self.example)
+        return None
+
+    def _note_precision(self, spectra: Sequence[Tensor], state: Tensor) -> None:
+        if state.dtype == torch.complex128 and any(spectrum.dtype == torch.complex64 for spectrum in spectra):
+            self.coarsest_eps = torch.finfo(torch.float32).eps
+
+
+def _is_finite(spectra: Tensor) -> bool:
+    return math.isfinite(torch.view_as_real(spectra.detach()).sum().item())
+
+
+def _refuse(time: float) -> NoReturn:
+    raise InputError(f"the forcing holds NaN or infinite values at t = {time:.6g}")
 
 
 @dataclass(eq=False)
 class _Recorded(Forcing):
-    """A function of time at the times that were asked for."""
+    """A function of time at the increasing `times` that were asked for."""
 
-    spectra: dict[float, Tensor]
+    times: np.ndarray
+    values: Blend
 
     def spectrum(self, equation: Forced, time: float, state: Tensor) -> Tensor:
-        return self.spectra[time]
+        return self.blend(equation, np.array([time]), state).only_value(equation.grid.ndim)
+
+    def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        places = np.searchsorted(self.times, times)
+        return Blend(self.values.spectra, self.values.first[places], self.values.shares[places])
 
 
 @dataclass(eq=False)

@@ -2,13 +2,14 @@
 
 A sample advances in segments of equal steps. After each, step doubling measures the error and the
 stability bound is evaluated; the two accept or reject the segment, and size the next one's steps.
-Steps come from a coarse ladder, so that samples share tables of weights and run together.
+Steps come from a coarse ladder, so that samples share tables of weights and run together. On a GPU, samples with
+different steps run together too.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from torch_cfd.stepping.pulses import FEWEST_STEPS, Pulses
 from torch_cfd.stepping.schedule import Block, Progress, Span, steps_within
 from torch_cfd.stepping.stability import Stability
 from torch_cfd.stepping.step_error import StepError
+from torch_cfd.stepping.tableau import RowSteps
 
 DEFAULT_TOLERANCE = 1e-6
 SEGMENT_STEPS = 128
@@ -45,8 +47,8 @@ LADDER_BITS = 4
 
 class _Segment(NamedTuple):
     dt: float
-    steps: int
     every: int
+    frames: int
     intervals: Fraction
     time: float  # 0 where the equation does not depend on it, so that more samples share a segment
 
@@ -58,6 +60,7 @@ class _Sample:
     dt: float = math.inf
     longest_dt: float = 0.0  # of the accepted ones
     position: Fraction = Fraction(0)  # in intervals of the current span
+    segment: _Segment = field(init=False)  # the one that is planned
 
     def time(self, span: Span) -> float:
         return span.start + float(self.position) * span.interval
@@ -89,8 +92,8 @@ class AdaptiveSteps:
                 sample.position = Fraction(0)
             unfinished = samples
             while unfinished:
-                for segment, group in self._grouped(unfinished, span).items():
-                    yield from self._attempt(group, segment, span)
+                for group in self._grouped(unfinished, span):
+                    yield from self._attempt(group, span)
                 unfinished = [sample for sample in samples if sample.position < span.count]
                 if progress:
                     progress(sum(sample.time(span) for sample in samples) / len(samples))
@@ -115,20 +118,24 @@ class AdaptiveSteps:
     def _try_first_steps(self, samples: list[_Sample], span: Span) -> list[_Sample]:
         """Shorten the steps by their trial errors. Returns the samples whose errors were too large to judge by."""
         again = []
-        for segment, group in self._grouped(samples, span).items():
-            errors = self.error.ahead(_stacked(group), segment.dt, [sample.index for sample in group])
+        for group in self._grouped(samples, span):
+            errors = self.error.ahead(_stacked(group), _steps(group), _indices(group))
             for sample, error in zip(group, errors):
-                sample.dt = min(sample.dt, self._resized(segment.dt, error))
+                sample.dt = min(sample.dt, self._resized(sample.segment.dt, error))
                 trusted = error < AIM * MOST_SHRINKING**self.integrator.stepper.order
                 if not trusted and sample.dt > SMALLEST_STEP * span.interval:
                     again.append(sample)
         return again
 
-    def _grouped(self, samples: list[_Sample], span: Span) -> dict[_Segment, list[_Sample]]:
+    def _grouped(self, samples: list[_Sample], span: Span) -> list[list[_Sample]]:
+        """Plan each sample's next segment, and group those that can run together."""
         groups = defaultdict(list)
         for sample in samples:
-            groups[self._plan(sample, span)].append(sample)
-        return groups
+            sample.segment = self._plan(sample, span)
+            groups[sample.segment].append(sample)
+        if not self.integrator.mixes_steps(samples[0].state):
+            return list(groups.values())
+        return [samples]
 
     def _plan(self, sample: _Sample, span: Span) -> _Segment:
         """Several whole intervals, or a part of one that is a power of two and aligned."""
@@ -144,47 +151,48 @@ class AdaptiveSteps:
         every = _ladder(max(math.ceil(needed * part), 2 if self._checks_whole_segments else 1))
         count = 1 if part < 1 else min(SEGMENT_STEPS // every, int(most_intervals))
         time = 0.0 if self.integrator.autonomous else sample.time(span)
-        return _Segment(span.interval * float(part) / every, count * every, every, count * part, time)
+        return _Segment(span.interval * float(part) / every, every, count, count * part, time)
 
-    def _attempt(self, group: list[_Sample], segment: _Segment, span: Span) -> Iterator[Block]:
-        """Run one segment, move on the samples that pass, and yield the frames that they complete."""
+    def _attempt(self, group: list[_Sample], span: Span) -> Iterator[Block]:
+        """Run the planned segments, move on the samples that pass, and yield the frames that they complete."""
         start = _stacked(group)
-        frames = self._advance(group, start, segment)
-        accepted = self._judge(group, start, frames, segment, span)
+        frames = self._advance(group, start)
+        accepted = self._judge(group, start, frames, span)
         if not accepted.all():
             kept = np.flatnonzero(accepted).tolist()
             group = [group[row] for row in kept]
             # A rejected sample's NaN must stay out of shared gradients.
-            frames = self._advance(group, start[kept], segment) if group and frames.requires_grad else frames[kept]
+            frames = self._advance(group, start[kept]) if group and frames.requires_grad else frames[kept]
         finished = defaultdict(list)
         for row, (sample, state) in enumerate(zip(group, frames[:, -1])):
+            segment = sample.segment
             sample.state = state
             sample.position += segment.intervals
             sample.longest_dt = max(sample.longest_dt, segment.dt)
             if sample.position.denominator == 1:
-                finished[span.first_frame + int(sample.position) - frames.shape[1]].append(row)
-        for first_frame, done in finished.items():
-            indices = [group[row].index for row in done]
-            yield Block(indices, first_frame, frames if len(done) == len(group) else frames[done])
+                finished[span.first_frame + int(sample.position) - segment.frames, segment.frames].append(row)
+        for (first_frame, count), done in finished.items():
+            own = frames[:, :count]
+            yield Block([group[row].index for row in done], first_frame, own if len(done) == len(group) else own[done])
 
-    def _advance(self, group: list[_Sample], start: Tensor, segment: _Segment) -> Tensor:
-        indices = [sample.index for sample in group]
-        return self.integrator.advance(start, segment.time, segment.dt, segment.steps, segment.every, indices)
+    def _advance(self, group: list[_Sample], start: Tensor) -> Tensor:
+        return self.integrator.advance_rows(start, _steps(group), _indices(group))
 
-    def _judge(self, group: list[_Sample], start: Tensor, frames: Tensor, segment: _Segment, span: Span) -> np.ndarray:
-        """Which samples pass the segment. It also sizes each one's next step."""
-        dt = segment.dt
-        indices = [sample.index for sample in group]
+    def _judge(self, group: list[_Sample], start: Tensor, frames: Tensor, span: Span) -> np.ndarray:
+        """Which samples pass their segments. It also sizes each one's next step."""
+        steps = _steps(group)
+        indices = _indices(group)
         stable = self.stability.largest_step(frames[:, -1], indices)
         if self._checks_whole_segments:
-            errors = self.error.of(start, frames, segment.time, dt, segment.every, indices)
+            errors = self.error.of(start, frames, steps, indices)
         else:
-            errors = self.error.ahead(frames[:, -1], dt, indices)
-        smallest = dt <= SMALLEST_STEP * span.interval
-        crosses_jump = smallest and not self.integrator.autonomous
-        accepted = ((errors <= REJECT_ABOVE) | crosses_jump) & (dt <= STABILITY_SLACK * stable)
-        for sample, error, limit, passed in zip(group, errors, stable, accepted):
-            if smallest and not passed:
+            errors = self.error.ahead(frames[:, -1], steps, indices)
+        smallest = steps.dt <= SMALLEST_STEP * span.interval
+        crosses_jump = smallest & (not self.integrator.autonomous)
+        accepted = ((errors <= REJECT_ABOVE) | crosses_jump) & (steps.dt <= STABILITY_SLACK * stable)
+        for sample, error, limit, stuck in zip(group, errors, stable, smallest & ~accepted):
+            dt = sample.segment.dt
+            if stuck:
                 raise self._failure(sample, span, dt)
             stable_or_halved = np.fmax(limit, dt / 2)  # the limit is NaN for a state that overflowed
             sample.dt = float(min(self._resized(dt, error), stable_or_halved))
@@ -207,7 +215,16 @@ class AdaptiveSteps:
 
 
 def _stacked(samples: list[_Sample]) -> Tensor:
-    return torch.stack([sample.state for sample in samples])
+    return samples[0].state[None] if len(samples) == 1 else torch.stack([sample.state for sample in samples])
+
+
+def _indices(samples: list[_Sample]) -> list[int]:
+    return [sample.index for sample in samples]
+
+
+def _steps(samples: list[_Sample]) -> RowSteps:
+    dt, every, frames, _, times = zip(*(sample.segment for sample in samples))
+    return RowSteps(times[0], np.array(dt), np.array(every), np.array(frames))
 
 
 def _power_of_two_from(count: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.pulses import STEPS_NEAR_A_JUMP
 from torch_cfd.stepping.stability import group_norms
+from torch_cfd.stepping.tableau import RowSteps
 
 LEAST_CHANGE = 1e-4
 """The share of its size that a field counts as having changed in each step, so that a steady one can pass."""
@@ -34,37 +35,38 @@ class StepError:
         self._groups = integrator.equation.field_groups
 
     @torch.no_grad()
-    def ahead(self, state: Tensor, dt: float, samples: list[int]) -> np.ndarray:
-        """The error of two trial steps of `dt` from each row of `state`, where nothing depends on time."""
+    def ahead(self, state: Tensor, steps: RowSteps, samples: list[int]) -> np.ndarray:
+        """The error of two trial `steps` from each row of `state`, where nothing depends on time."""
         state = state.detach()
-        return self.of(state, self.integrator.advance(state, 0.0, dt, 2, samples=samples), 0.0, dt, 2, samples)
+        trial = steps.instead(every=2)
+        return self.of(state, self.integrator.advance_rows(state, trial, samples), trial, samples)
 
     @torch.no_grad()
-    def of(self, start: Tensor, frames: Tensor, time: float, dt: float, every: int, samples: list[int]) -> np.ndarray:
+    def of(self, start: Tensor, frames: Tensor, taken: RowSteps, samples: list[int]) -> np.ndarray:
         """The largest error in any frame and field, for each row.
 
         Args:
-            start: (row, field, *modes), at `time`.
-            frames: (row, frame, field, *modes), which steps of `dt` gave.
-            time: When they began.
-            dt: Their step.
-            every: The steps between frames, 2 or more.
+            start: (row, field, *modes).
+            frames: (row, frame, field, *modes).
+            taken: The steps that gave them, with 2 or more between frames.
             samples: Which of the batch's samples the rows are.
         """
         start = start.detach()
         frames = frames.detach()
-        count = frames.shape[1]
+        _, dt, every, counts = taken
         fewer = (every + 1) // 2
-        coarse = self.integrator.advance(start, time, dt * every / fewer, fewer * count, fewer, samples)
-        difference = self._norms(coarse - frames)
-        steps = every * np.arange(1, count + 1)[:, None]
+        coarse = self.integrator.advance_rows(start, taken._replace(dt=dt * every / fewer, every=fewer), samples)
+        difference = self._norms(coarse.sub_(frames))
+        del coarse  # a large grid needs the room
+        numbers = np.minimum(np.arange(1, frames.shape[1] + 1), counts[:, None])
+        steps = (every[:, None] * numbers)[..., None]
         sizes = self._norms(frames)
         distance = self._norms(frames - start[:, None]) + LEAST_CHANGE * steps * sizes
-        gain = (every / fewer) ** self.integrator.stepper.order - 1
+        gain = (every / fewer)[:, None, None] ** self.integrator.stepper.order - 1
         tolerance = max(self.tolerance, CLOSURE_NOISE * self.integrator.sources.coarsest_eps)
         limits = torch.finfo(frames.dtype)
         # In the tiny steps beside a jump, equal increments round the same way each time.
-        beside_jump = not self.integrator.autonomous and every * count <= STEPS_NEAR_A_JUMP
+        beside_jump = not self.integrator.autonomous and steps.max() <= STEPS_NEAR_A_JUMP
         bias = NOISE_MARGIN * steps * limits.eps * sizes if beside_jump else 0.0
 
         def errors(round_off: np.ndarray) -> np.ndarray:
@@ -73,17 +75,17 @@ class StepError:
 
         with np.errstate(all="ignore"):
             if tolerance <= FAR_FROM_ROUND_OFF * limits.eps:
-                return errors(self._round_off(start, time, dt, samples))
+                return errors(self._round_off(start, taken, samples))
             result = errors(limits.eps * self._norms(start[:, None]))
             # A field that is zero but for the others' rounding errors would fail at any step.
             faint = (sizes.min(2) < math.sqrt(limits.eps) * sizes.max(2)).any(1) & (result > 1)
-            return np.where(faint, errors(self._round_off(start, time, dt, samples)), result) if faint.any() else result
+            return np.where(faint, errors(self._round_off(start, taken, samples)), result) if faint.any() else result
 
-    def _round_off(self, state: Tensor, time: float, dt: float, samples: list[int]) -> np.ndarray:
+    def _round_off(self, state: Tensor, taken: RowSteps, samples: list[int]) -> np.ndarray:
         """The rounding error of one step, which no smaller step can remove. It grows with the resolution."""
-        twin = state * (1 + torch.finfo(state.dtype).eps)
-        ends = self.integrator.advance(torch.cat([state, twin]), time, dt, 1, samples=samples * 2)
-        return self._norms(torch.sub(*ends.chunk(2)))
+        one = taken.instead(every=1)
+        end = self.integrator.advance_rows(state * (1 + torch.finfo(state.dtype).eps), one, samples)
+        return self._norms(end.sub_(self.integrator.advance_rows(state, one, samples)))
 
     def _norms(self, frames: Tensor) -> np.ndarray:
         """(row, frame, field, *modes) → (row, frame, group)."""

@@ -11,6 +11,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import on_host
 from torch_cfd.errors import InputError
 from torch_cfd.stepping.exponentials import ModeMatrix, exponentials
 from torch_cfd.stepping.tableau import ONE, Pattern, Tableau
@@ -38,6 +39,7 @@ class Stepper:
     stability: tuple[float, float]
     rows: Callable[[Any, float], Rows]
 
+    @on_host
     def tableau(self, linear: Tensor, dt: float, like: Tensor, coupled: bool = False) -> Tableau:
         """The table for one equation and step.
 
@@ -50,7 +52,7 @@ class Stepper:
         dtype = like.dtype if linear.is_complex() else like.dtype.to_real()
         if not (linear.is_complex() or coupled):
             pattern, weights = self._weights(linear, dt, coupled)
-            return Tableau(pattern, torch.stack([weight.to(like.device, dtype) for weight in weights]))
+            return Tableau(pattern, torch.stack([weight.to(dtype) for weight in weights]).to(like.device))
         # torch rounds complex products differently at the end of a thread's share. Fixed pieces of single samples
         # give the same bits for any batch and thread count.
         piece_size = max(1, SERIAL_ELEMENTS // linear.shape[1])

@@ -6,8 +6,9 @@ Row i of a table gives the input of stage i, and the last row the new state, as 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,19 @@ Pattern = tuple[Row, ...]
 ONE: Final = -1
 
 
+class RowSteps(NamedTuple):
+    """For each row of a state from `time` on, so many `frames`, each after `every` steps of `dt`. Arrays are (row,)."""
+
+    time: float
+    dt: np.ndarray
+    every: np.ndarray
+    frames: np.ndarray
+
+    def instead(self, every: int) -> "RowSteps":
+        """One frame after `every` of the same steps."""
+        return self._replace(every=np.full_like(self.every, every), frames=np.ones_like(self.frames))
+
+
 @dataclass(eq=False)
 class Tableau:
     """A stepper's table for one equation and step.
@@ -27,13 +41,13 @@ class Tableau:
         pattern: Which weight stands where.
         weights: (weight, sample or 1, entry, *modes), with the entries of a `LinearTerm`.
         coupled: Whether the entries are a matrix.
-        packed: The CPU kernel's copy of the weights.
+        packed: The CPU kernel's copies of the weights, by the lanes in a vector.
     """
 
     pattern: Pattern
     weights: Tensor
     coupled: bool = False
-    packed: Tensor | None = field(default=None, repr=False)
+    packed: dict[int, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def stages(self) -> int:
@@ -65,27 +79,26 @@ class Tableau:
         real = not self.weights.is_complex()
         weights = (torch.stack([self.weights] * 2, -1) if real else self.weights).unbind()
         sources = () if forcing is None else forcing.flatten(1, 2).unbind(1)
+        rows = [summands(row) for row in self.pattern[1:]]
         frames = []
         for step in range(steps):
-            columns = [state]
-            for stage, row in enumerate(self.pattern[1:]):
+            columns = [torch.view_as_real(state) if real else state]
+            for stage, row in enumerate(rows):
                 term = nonlinear(state, step, stage)
                 if sources:
                     term = term + sources[(step * self.stages + stage) % len(sources)]
-                columns.append(term)
-                if real:
-                    state = torch.view_as_complex(self._combine(row, weights, list(map(torch.view_as_real, columns))))
-                else:
-                    state = self._combine(row, weights, columns)
+                columns.append(torch.view_as_real(term) if real else term)
+                combined = self._combine(row, weights, columns)
+                state = torch.view_as_complex(combined) if real else combined
             if (step + 1) % every == 0:
                 frames.append(state)
         return torch.stack(frames, 1)
 
-    def _combine(self, row: Row, weights: Sequence[Tensor], columns: Sequence[Tensor]) -> Tensor:
+    def _combine(self, row: list[tuple[int, int]], weights: Sequence[Tensor], columns: Sequence[Tensor]) -> Tensor:
         def term(index: int, column: Tensor) -> Tensor:
             return column if index == ONE else applied(weights[index], self.coupled, column, column.ndim - 2)
 
-        (index, column), *others = summands(row)
+        (index, column), *others = row
         total = term(index, columns[column])
         for index, column in others:
             if index == ONE or self.coupled:

@@ -14,8 +14,10 @@ from torch_cfd.stepping.tableau import Tableau
 
 RUN_BYTES = 256 * 1024**2
 """The tables that one run keeps."""
+MOST_TABLES = 1024
+"""However small they are. A loop of runs with ever new steps would otherwise fill `RUN_BYTES`."""
 BETWEEN_RUNS_BYTES = 64 * 1024**2
-"""The largest table that stays with its equation for the next run."""
+"""The most that stays with an equation for its next run."""
 
 
 class _Kept(NamedTuple):
@@ -56,11 +58,27 @@ class Tables:
         with self._lock:
             tableau = self._recent.pop((dt, samples), None)
             if tableau is None:
-                tableau = self._computed(dt, samples) if self._recent else self._first(dt, samples)
+                is_first = not self._recent
+                self._make_room()
+                tableau = self._first(dt, samples) if is_first else self._computed(dt, samples)
             self._recent[dt, samples] = tableau
-            if len(self._recent) > max(2, RUN_BYTES // _bytes(tableau)):
-                del self._recent[next(iter(self._recent))]
         return tableau
+
+    def release(self) -> None:
+        """Drop the least recently used tables, until the rest may wait for another run."""
+        with self._lock:
+            while sum(map(_bytes, self._recent.values())) > BETWEEN_RUNS_BYTES:
+                del self._recent[next(iter(self._recent))]
+
+    def _make_room(self) -> None:
+        """For one more table. Step doubling alternates between two, which are both kept unless each is huge."""
+        if not self._recent:
+            return
+        oldest = next(iter(self._recent))
+        size = _bytes(self._recent[oldest])
+        room = 1 if size > RUN_BYTES else min(MOST_TABLES, max(2, RUN_BYTES // size))
+        if len(self._recent) >= room:
+            del self._recent[oldest]
 
     def _first(self, dt: float, samples: Samples) -> Tableau:
         if is_tracked(self._linear) or type(self._owner).__hash__ is not object.__hash__:

@@ -3,6 +3,6 @@
 docs/kernel.md has a diagram of its memory and a glossary of its terms.
 """
 
-from torch_cfd.backends.cpu.march import evaluate, march, supports
+from torch_cfd.backends.cpu.march import evaluator, march, supports
 
-__all__ = ["evaluate", "march", "supports"]
+__all__ = ["evaluator", "march", "supports"]

@@ -9,6 +9,7 @@ from torch_cfd.backends.cpu import products
 from torch_cfd.backends.cpu.place import Place
 from torch_cfd.backends.cpu.simd import Array, Complex, Function, Module, Value
 from torch_cfd.backends.cpu.spec import KernelSpec
+from torch_cfd.backends.cpu.tiles import read_interleaved
 from torch_cfd.equations.wiring import Link
 from torch_cfd.stepping.tableau import ONE, summands
 
@@ -32,8 +33,8 @@ def row_function(module: Module, spec: KernelSpec, row: int, transforms: product
         if writer.closes and transforms:
             for line in writer.product_lines:
                 code.call(transforms.forward, line.address())
-        for mode in code.loop(0, layout.modes[0]):
-            writer.write_item(at=column * layout.modes[0] + mode, padded=products.position(layout, 0, mode))
+        for item in code.loop(0, layout.lead):
+            writer.write_item(item, padded=products.position(layout, 0, item) if transforms else item)
         if writer.opens and transforms:
             for line in writer.factor_lines:
                 products.zero_gap(code, layout, 0, line)
@@ -46,6 +47,8 @@ class _RowWriter:
 
     def __init__(self, place: Place, row: int, column: Value, step: Value) -> None:
         spec = place.spec
+        self.place = place
+        self.column = column
         self.code = place.code
         self.spec = spec
         self.row = row
@@ -62,13 +65,29 @@ class _RowWriter:
         self.record = place.array("record", step, row)
         self.base = place.array("base", step, row)
         self.result = place.array("slots", step + 1, 0)
+        self.partner = place.array("partner", step, row - 1)
+        self.sums = place.array("sums", 0, 0)
         self.recording = place["record"] > 0
         self.keeps_last_slot = place["slots_step"] > 0
+        self.blend = self._blend(step * spec.stages + (row - 1)) if self.closes and spec.blend_terms else []
 
-    def write_item(self, at: Value, padded: Value) -> None:
+    def _blend(self, stage: Value) -> list[tuple[Array, Value]]:
+        """The spectra that force this `stage` of the run, each with its share."""
+        terms = self.spec.blend_terms
+        first = self.code.integers(self.place["first_items"])[stage]
+        shares = self.code.vectors(self.place["shares"])
+        return [
+            (self.place.array("spectra", first + term, 0), shares.broadcast(stage * terms + term))
+            for term in range(terms)
+        ]
+
+    def write_item(self, item: Value, padded: Value) -> None:
         wiring = self.spec.wiring
+        at = self.column * self.spec.layout.lead + item
         spectra = [line.read(padded) for line in self.product_lines] if self.closes else []
-        columns_of = cache(partial(self._columns, spectra, at))
+        if self.closes and self.spec.sensitive:
+            self._add_sensitivities(spectra, at)
+        columns_of = cache(partial(self._columns, spectra, item, at))
         state = [self._combination(columns_of, at, field) for field in range(wiring.fields)]
         if not self.opens:
             self._write_state(self.result, at, state)
@@ -81,15 +100,27 @@ class _RowWriter:
         for line, factor in zip(self.factor_lines, factors):
             line.write(padded, factor)
 
-    def _columns(self, spectra: list[Complex], at: Value, field: int) -> list[Complex]:
+    def _add_sensitivities(self, spectra: list[Complex], at: Value) -> None:
+        for link in self.spec.wiring.scatter:
+            term = spectra[link.source] * link.unit
+            partner = self.partner.read(self._index(at, link.target))
+            index = self._index(at, link.symbol)
+            self.sums[index] = self.sums[index] + (term.re * partner.re + term.im * partner.im)
+
+    def _columns(self, spectra: list[Complex], item: Value, at: Value, field: int) -> list[Complex]:
         """One field's (u, N₀, N₁, …). The newest N comes from the products' `spectra`, and goes into its slot."""
         index = self._index(at, field)
         columns = [slot.read(index) for slot in self.slots[: max(self.row, 1)]]
         if not self.closes:
             return columns
-        term = self._linked(self.spec.wiring.scatter, field, spectra, at) * products.product_scale(self.spec.layout)
+        term = self._linked(self.spec.wiring.scatter, field, spectra, at) * self.spec.layout.product_scale
         if field < self.spec.forced_fields:
             term = term + self.forcing.read(index)
+        lanes = self.spec.layout.lanes
+        for source, share in self.blend if field < self.spec.blended_fields else []:
+            # The lanes beyond a row's end read the next row, and meet weights that are zero.
+            numbers = self.place.outside(source, field, self.column, item)
+            term = term + read_interleaved(numbers, lanes, lanes) * share
         with nullcontext() if self.opens else self.code.when(self.keeps_last_slot):
             self.slots[self.row].write(index, term)
         return [*columns, term]

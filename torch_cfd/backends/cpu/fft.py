@@ -35,6 +35,14 @@ def _cost(plan: tuple[int, ...]) -> float:
     return round(sum(PASS_COSTS[radix] for radix in others) + LAST_PASS_COSTS[last], 6)
 
 
+def point_order(size: int) -> list[int]:
+    """The point at each place of a line of `size` points, as the inverse leaves them."""
+    if size == 1:
+        return [0]
+    radix = radices(size)[0]
+    return [first + radix * point for first in range(radix) for point in point_order(size // radix)]
+
+
 def transform(
     code: Function, inputs: Sequence[Array], outputs: Sequence[Array], size: int, between: Pointwise | None = None
 ) -> None:
@@ -62,21 +70,21 @@ def transform(
 
 def _innermost(inputs: Sequence[Array], outputs: Sequence[Array], radix: int, between: Pointwise | None) -> None:
     """The inverse's last pass and the forward transform's first, with the points in registers between them."""
-    lines = [_dft([line.read(i) for i in range(radix)], +1) for line in inputs]
+    lines = [dft([line.read(i) for i in range(radix)], +1) for line in inputs]
     if between:
         by_point = [between(list(point)) for point in zip(*lines)]
         lines = [list(values) for values in zip(*by_point)]
     elif outputs:
         lines = [[line.read(i) for i in range(radix)] for line in outputs]
     for line, values in zip(outputs or inputs, lines):
-        for i, value in enumerate(_dft(values, -1) if outputs else values):
+        for i, value in enumerate(dft(values, -1) if outputs else values):
             line.write(i, value)
 
 
 def _pass(code: Function, line: Array, radix: int, stride: int, sign: int) -> None:
     """Butterflies followed by twiddle factors for the inverse (sign +1), and the reverse going forward."""
-    roots = [_root(j * q, radix * stride) for j in range(stride) for q in range(1, radix)]
-    table = code.constants([part for root in roots for part in (root.real, root.imag)])
+    roots = [root(j * q, radix * stride) for j in range(stride) for q in range(1, radix)]
+    table = code.constants([part for turn in roots for part in (turn.real, turn.imag)])
 
     def twiddled(value: Complex, j: Value, q: int) -> Complex:
         index = j * (2 * radix - 2) + (2 * q - 2)
@@ -85,11 +93,11 @@ def _pass(code: Function, line: Array, radix: int, stride: int, sign: int) -> No
     for j in code.loop(0, stride):
         start = line + 2 * j
         values = [start.read(q * stride) if sign > 0 else twiddled(start.read(q * stride), j, q) for q in range(radix)]
-        for q, value in enumerate(_dft(values, sign)):
+        for q, value in enumerate(dft(values, sign)):
             start.write(q * stride, twiddled(value, j, q) if sign > 0 else value)
 
 
-def _dft(values: list[Complex], sign: int) -> list[Complex]:
+def dft(values: list[Complex], sign: int) -> list[Complex]:
     """Σ_j values[j] exp(sign 2πi jk/n), unrolled by Cooley–Tukey."""
     n = len(values)
     if n == 2:
@@ -98,26 +106,27 @@ def _dft(values: list[Complex], sign: int) -> list[Complex]:
         return _odd_dft(values, sign)
     outer = next(factor for factor in (4, 2, 3) if n % factor == 0 and factor < n)
     inner = n // outer
-    parts = [_dft(values[j::outer], sign) for j in range(outer)]
-    sums = [_dft([part[k] * _root(sign * j * k, n) for j, part in enumerate(parts)], sign) for k in range(inner)]
+    parts = [dft(values[j::outer], sign) for j in range(outer)]
+    sums = [dft([part[k] * root(sign * j * k, n) for j, part in enumerate(parts)], sign) for k in range(inner)]
     return [sums[k % inner][k // inner] for k in range(n)]
 
 
 def _odd_dft(values: list[Complex], sign: int) -> list[Complex]:
-    """`_dft` of an odd length, from the even and odd parts, which halves the multiplications."""
+    """`dft` of an odd length, from the even and odd parts, which halves the multiplications."""
     n = len(values)
     halves = range(1, n // 2 + 1)
     even = [values[j] + values[-j] for j in halves]
     odd = [values[j] - values[-j] for j in halves]
     result = [reduce(operator.add, even, values[0])] * n
     for k in halves:
-        roots = [_root(sign * j * k, n) for j in halves]
-        cosines = reduce(operator.add, (value * root.real for value, root in zip(even, roots)), values[0])
-        sines = reduce(operator.add, (value * root.imag for value, root in zip(odd, roots))) * 1j
+        roots = [root(sign * j * k, n) for j in halves]
+        cosines = reduce(operator.add, (value * turn.real for value, turn in zip(even, roots)), values[0])
+        sines = reduce(operator.add, (value * turn.imag for value, turn in zip(odd, roots))) * 1j
         result[k] = cosines + sines
         result[-k] = cosines - sines
     return result
 
 
-def _root(power: int, n: int) -> complex:
+def root(power: int, n: int) -> complex:
+    """exp(2πi · power / n)."""
     return cmath.exp(2j * math.pi * (power % n) / n)

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from torch_cfd._support.files import replacing
-from torch_cfd.backends.cpu.spec import KernelSpec
+from torch_cfd.backends.cpu.runtime import Spec
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -30,8 +30,8 @@ def check() -> None:
 
 
 @cache
-def kernel(spec: KernelSpec) -> Callable[[int], None]:
-    """The kernel for `spec`, as a function of the address of its `ARGUMENTS`. It runs without the GIL."""
+def kernel(spec: Spec) -> Callable[[int], None]:
+    """The kernel for `spec`, as a function of the address of its arguments. It runs without the GIL."""
     with _LOCK:
         machine = _target_machine()
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
@@ -46,7 +46,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPECTRAL_REFINER_CACHE") or platformdirs.user_cache_dir("spectral-refiner"))
 
 
-def _machine_code(spec: KernelSpec, machine: llvm.TargetMachine) -> bytes:
+def _machine_code(spec: Spec, machine: llvm.TargetMachine) -> bytes:
     """Cached files end in a checksum, so that a damaged one is compiled again and never run."""
     key = hashlib.sha256((_fingerprint() + repr(spec)).encode()).hexdigest()
     path = cache_folder() / f"{key}.o"
@@ -61,10 +61,8 @@ def _machine_code(spec: KernelSpec, machine: llvm.TargetMachine) -> bytes:
     return code
 
 
-def _compile(spec: KernelSpec, machine: llvm.TargetMachine) -> bytes:
-    from torch_cfd.backends.cpu.kernel import build  # a run from the cache need not load the code generator
-
-    module = llvm.parse_assembly(str(build(spec).raw))
+def _compile(spec: Spec, machine: llvm.TargetMachine) -> bytes:
+    module = llvm.parse_assembly(str(spec.build().raw))
     module.triple = llvm.get_process_triple()
     module.data_layout = str(machine.target_data)
     return machine.emit_object(module)

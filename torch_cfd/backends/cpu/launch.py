@@ -1,102 +1,120 @@
-"""Run a kernel on torch tensors."""
+"""Run a kernel of time steps on torch tensors."""
 
-import ctypes
-import threading
+import array
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from torch_cfd.backends.cpu.layout import VECTOR_BYTES
-from torch_cfd.backends.cpu.runtime import parallel_for_address
-from torch_cfd.backends.cpu.spec import ARGUMENTS, KernelSpec
+from torch_cfd.backends.cpu.runtime import compiled, parallel_for_address, working_memory
+from torch_cfd.backends.cpu.spec import ARGUMENTS, STRIDED_ARRAYS, KernelSpec
 
-SHARE_FROM = 12 * 1024
+SHARE_FROM = 24 * 1024
 """Bytes of state for each further thread that shares a sample: less would not repay its synchronisation."""
 ALWAYS_SHARE_FROM = 3 * 1024**2
 """Bytes of state from which samples run one after another, to fit the shared cache and save memory."""
-KEEP_UP_TO = 64 * 1024**2
-"""Bytes of working memory kept between calls, which spares small runs the page faults."""
-SLOT_GAP = 4 * VECTOR_BYTES
+SLOT_GAP = 128
 """Bytes between slots, which keep them from competing for the same cache sets."""
 
-_kept = threading.local()
+_PLACE = {name: index for index, name in enumerate(ARGUMENTS)}
 
 
-def launch(spec: KernelSpec, state: Tensor, steps: int, every: int, symbols: Tensor, **arrays: Tensor | None) -> Tensor:
-    """Advance a state.
+class Kernel:
+    """A compiled kernel, with the arguments that never change. Any number of threads may call it.
 
     Args:
-        spec: Which kernel runs.
-        state: (sample, field, *modes).
-        steps: How many to take.
-        every: The steps between the states that are returned.
+        spec: Which kernel.
         symbols: The term's symbols, packed.
-        **arrays: The packed `STRIDED_ARRAYS`, with leading dimensions (sample, step, stage); one of size 1 is shared.
-
-    Returns:
-        (sample, steps // every, field, *modes).
     """
-    from torch_cfd.backends.cpu import jit  # it loads LLVM, which only `runtime.available` may fail on
 
-    state = state.resolve_conj().contiguous()
-    samples = len(state)
-    threads = torch.get_num_threads()
-    frames = state.new_empty((samples, steps // every, *state.shape[1:]))
-    whole, parts = _shares(spec, samples, threads)
-    workers = max(1, min(whole, threads))
+    def __init__(self, spec: KernelSpec, symbols: Tensor) -> None:
+        layout = spec.layout
+        self._function = compiled(spec)
+        self._symbols = symbols  # the arguments hold only its address
+        self._stages = spec.stages
+        self._state_bytes = spec.state_vectors * layout.vector_bytes
+        self._slot_bytes = self._state_bytes + SLOT_GAP
+        self._mixed_bytes = layout.columns * spec.mixed_column_vectors * layout.vector_bytes
+        self._scratch_bytes = spec.scratch_vectors * layout.vector_bytes
+        self._most_parts = 1 if layout.ndim == 1 else 1 + self._state_bytes // SHARE_FROM
+        self._constants = array.array("q", [0] * len(ARGUMENTS))
+        self._constants[_PLACE["parallel_for"]] = parallel_for_address()
+        self._constants[_PLACE["symbols"]] = symbols.data_ptr()
 
-    slot_bytes = spec.state_vectors * VECTOR_BYTES + SLOT_GAP
-    all_mixed_bytes = workers * spec.layout.columns * spec.mixed_column_vectors * VECTOR_BYTES
-    all_scratch_bytes = threads * spec.scratch_vectors * VECTOR_BYTES
-    memory = _working_memory(all_mixed_bytes + all_scratch_bytes + workers * spec.stages * slot_bytes)
-    values = dict.fromkeys(ARGUMENTS, 0)
-    values.update(parallel_for=parallel_for_address(), steps=steps, every=every, symbols=symbols.data_ptr())
-    values.update(initial=state.data_ptr(), frames=frames.data_ptr(), mixed=memory.data_ptr())
-    values["scratch"] = values["mixed"] + all_mixed_bytes
-    if arrays.get("slots") is None:
-        values["slots"] = values["scratch"] + all_scratch_bytes
-        values.update(slots_stage=slot_bytes, slots_worker=spec.stages * slot_bytes)
-    for name, array in arrays.items():
-        if array is not None:
-            values.update(_strided(name, array, steps, spec.stages))
+    def __call__(self, state: Tensor, steps: int, every: int, arrays: Mapping[str, Tensor | int | None]) -> Tensor:
+        """Advance a state.
 
-    def run(**team: int) -> None:
-        values.update(team)
-        arguments = (ctypes.c_int64 * len(values))(*values.values())
-        jit.kernel(spec)(ctypes.addressof(arguments))
+        Args:
+            state: (sample, field, *modes).
+            steps: How many to take.
+            every: The steps between the states that are returned.
+            arrays: Further `ARGUMENTS`. The `STRIDED_ARRAYS` have leading dimensions (sample, step, stage), and one
+                of size 1 is shared.
 
-    if whole:
-        run(first_sample=0, samples=whole, workers=workers, parts=1)
-    if whole < samples:
-        run(first_sample=whole, samples=samples, workers=1, parts=parts)
-    return frames
+        Returns:
+            (sample, steps // every, field, *modes).
+        """
+        state = state.resolve_conj().contiguous()
+        samples, *shape = state.shape
+        threads = torch.get_num_threads()
+        frames = state.new_empty((samples, steps // every, *shape))
+        whole, parts = self._shares(samples, threads)
+        workers = max(1, min(whole, threads))
 
+        slots_bytes = self._stages * self._slot_bytes
+        scratch_start = workers * self._mixed_bytes
+        slots_start = scratch_start + threads * self._scratch_bytes
+        memory = working_memory(slots_start + workers * slots_bytes)
+        address = memory.data_ptr()
+        values = self._constants[:]
+        values[_PLACE["steps"]] = steps
+        values[_PLACE["every"]] = every
+        values[_PLACE["initial"]] = state.data_ptr()
+        values[_PLACE["frames"]] = frames.data_ptr()
+        values[_PLACE["mixed"]] = address
+        values[_PLACE["scratch"]] = address + scratch_start
+        if arrays.get("slots") is None:
+            values[_PLACE["slots"]] = address + slots_start
+            values[_PLACE["slots_stage"]] = self._slot_bytes
+            values[_PLACE["slots_worker"]] = slots_bytes
+        for name, value in arrays.items():
+            if value is not None:
+                self._enter(values, name, value, steps)
+        if whole:
+            self._run(values, range(whole), workers, parts=1)
+        if whole < samples:
+            self._run(values, range(whole, samples), 1, parts)
+        return frames
 
-def _shares(spec: KernelSpec, samples: int, threads: int) -> tuple[int, int]:
-    """How many samples threads take whole, and how many threads share each of the rest."""
-    state_bytes = spec.state_vectors * VECTOR_BYTES
-    parts = min(threads, 1 + state_bytes // SHARE_FROM)
-    if state_bytes >= ALWAYS_SHARE_FROM:
-        return 0, parts
-    left_over = samples % threads
-    return (samples - left_over if left_over < parts else samples), parts
+    def _run(self, values: array.array, samples: range, workers: int, parts: int) -> None:
+        values[_PLACE["first_sample"]] = samples.start
+        values[_PLACE["samples"]] = samples.stop
+        values[_PLACE["workers"]] = workers
+        values[_PLACE["parts"]] = parts
+        address, _ = values.buffer_info()
+        self._function(address)
 
+    def _shares(self, samples: int, threads: int) -> tuple[int, int]:
+        """How many samples threads take whole, and how many threads share each of the rest."""
+        parts = min(threads, self._most_parts)
+        if self._state_bytes >= ALWAYS_SHARE_FROM and parts > 1:
+            return 0, parts
+        left_over = samples % threads
+        return (samples - left_over if left_over < parts else samples), parts
 
-def _strided(name: str, array: Tensor, steps: int, stages: int) -> dict[str, int]:
-    """An array's four arguments: its address, and the bytes between its samples, steps and stages."""
-    sample, step, stage = (array.stride(axis) * array.itemsize if array.shape[axis] > 1 else 0 for axis in range(3))
-    address = array.data_ptr()
-    if name == "base":  # the adjoint reads the forward run from its end
-        address += (steps - 1) * step + (stages - 1) * stage
-        step = -step
-        stage = -stage
-    return {name: address, f"{name}_sample": sample, f"{name}_step": step, f"{name}_stage": stage}
-
-
-def _working_memory(size: int) -> Tensor:
-    memory = getattr(_kept, "memory", None)
-    if memory is None or len(memory) < size:
-        memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if size <= KEEP_UP_TO:
-            _kept.memory = memory
-    return memory
+    def _enter(self, values: array.array, name: str, value: Tensor | int, steps: int) -> None:
+        """Set one argument. A strided array's address is followed by the bytes between samples, steps and stages."""
+        place = _PLACE[name]
+        if isinstance(value, int):
+            values[place] = value
+            return
+        values[place] = value.data_ptr()
+        if name not in STRIDED_ARRAYS:
+            return
+        itemsize = value.itemsize
+        for offset, size, stride in zip((1, 2, 3), value.shape, value.stride()):
+            values[place + offset] = stride * itemsize if size > 1 else 0
+        if name in ("base", "partner"):  # a run and its adjoint read each other's tapes from the end
+            for offset, count in ((2, steps), (3, self._stages)):
+                values[place] += (count - 1) * values[place + offset]
+                values[place + offset] *= -1

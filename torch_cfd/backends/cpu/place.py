@@ -1,5 +1,6 @@
 """How a function of the kernel finds its arguments and its share of the work."""
 
+import math
 from collections.abc import Iterator
 
 from torch_cfd.backends.cpu.simd import Array, Function, Index, Value
@@ -43,12 +44,22 @@ class Place:
             address += self.worker * self["slots_worker"]
         return self.code.vectors(address + stage * self[f"{name}_stage"])
 
+    def outside(self, states: Array, field: Index, column: Value, item: Value) -> Array:
+        """Where an `item` of a `column` begins in `states` (field, *modes), which have torch's complex layout."""
+        layout = self.spec.layout
+        if layout.ndim == 1:
+            within = item * layout.lanes
+        else:
+            row = item * math.prod(layout.modes[1:-1]) + column // layout.blocks
+            within = row * layout.modes[-1] + column % layout.blocks * layout.lanes
+        return states.scalars() + 2 * (within + field * math.prod(layout.modes))
+
     def mixed(self, column: Index) -> Array:
         """One `column` of this worker's mixed array."""
         index = self.worker * self.spec.layout.columns + column
         return self.code.vectors(self["mixed"]) + index * self.spec.mixed_column_vectors
 
-    def scratch(self, part: Value) -> Array:
+    def scratch(self, part: Index) -> Array:
         """The private memory of the thread that takes `part`."""
         return self.code.vectors(self["scratch"]) + (self.worker + part) * self.spec.scratch_vectors
 

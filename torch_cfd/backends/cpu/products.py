@@ -1,19 +1,15 @@
 """Kernel code for the slab phase: the transforms along every axis but the first, and the products between them."""
 
-import math
-import operator
-from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_cfd.backends.cpu import fft
 from torch_cfd.backends.cpu.layout import PLANES_AT_ONCE, Layout
-from torch_cfd.backends.cpu.simd import Array, Complex, Function, Module, Value, transposed
+from torch_cfd.backends.cpu.lines import line_function
+from torch_cfd.backends.cpu.pointwise import Pair, multiplier, pairings
+from torch_cfd.backends.cpu.simd import Array, Function, Module, Value
 from torch_cfd.backends.cpu.spec import KernelSpec
-from torch_cfd.equations.wiring import Monomial, Wiring, size_classes
-
-Pair = tuple[int, ...]
-"""The one or two factors, or products, that share a complex line."""
+from torch_cfd.backends.cpu.tiles import transposed
 
 
 class Transforms(NamedTuple):
@@ -45,15 +41,12 @@ def line_transforms(module: Module, layout: Layout, axis: int) -> Transforms:
     return Transforms(inverse, forward)
 
 
-def product_scale(layout: Layout) -> float:
-    """What turns the kernel's products into amplitudes: the transforms' 1/N, and the ½ of `_split_tiles`."""
-    return 0.5 / math.prod(layout.points[-len(layout.max_modes) :])
-
-
 def slab_function(module: Module, spec: KernelSpec) -> Function:
     """A function of (mixed, scratch, slab) that replaces the factors in one slab of the mixed array by the products."""
+    if spec.layout.ndim == 1:
+        return line_function(module, spec)
     rows = _rows_function(module, spec)
-    return rows if len(spec.layout.modes) == 2 else _planes_function(module, spec, rows)
+    return rows if spec.layout.ndim == 2 else _planes_function(module, spec, rows)
 
 
 def _planes_function(module: Module, spec: KernelSpec, rows: Function) -> Function:
@@ -101,10 +94,7 @@ def _planes_function(module: Module, spec: KernelSpec, rows: Function) -> Functi
 
 
 def _rows_function(module: Module, spec: KernelSpec) -> Function:
-    """(plane, scratch, tile): the products on one vector's width of rows along the last axis.
-
-    Two real factors a and b travel as one complex line a + ib, and so do two products.
-    """
+    """(plane, scratch, tile): the products on one vector's width of rows along the last axis."""
     layout = spec.layout
     lanes = layout.lanes
     size = layout.points[-1]
@@ -120,62 +110,16 @@ def _rows_function(module: Module, spec: KernelSpec) -> Function:
                 tiles = [first + (block * spec.channels + channel) * layout.line(-2) for channel in pair]
                 tile_function(tiles, row + 2 * lanes * block, row + 2 * (-lanes * block + size), lanes)
 
-        def multiply(values: list[Complex]) -> list[Complex]:
-            factors: dict[int, Value] = {}
-            for pair, value in zip(factor_pairs, values):
-                factors.update(zip(pair, (value.re, value.im)))
-            parts = [[_product(code, spec.wiring, index, factors) for index in pair] for pair in product_pairs]
-            return [Complex(part[0], part[1] if len(part) == 2 else code.constant(0.0)) for part in parts]
-
         for pair, row in zip(factor_pairs, rows):
             move(_join_tiles, pair, row)
             row.write(0, (row.read(0) + row.read(size)) * 0.5)  # mode −0 landed in the spare item
             for index in code.loop(filled, size - filled + 1):
                 row.write(index, None)
-        fft.transform(code, rows[: len(factor_pairs)], rows[: len(product_pairs)], size, multiply)
+        fft.transform(code, rows[: len(factor_pairs)], rows[: len(product_pairs)], size, multiplier(code, spec.wiring))
         for pair, row in zip(product_pairs, rows):
             row.write(size, row.read(0))
             move(_split_tiles, pair, row)
     return code
-
-
-def _product(code: Function, wiring: Wiring, product: int, factors: dict[int, Value]) -> Value:
-    """One product from the factors' values at a point."""
-
-    def value(monomial: Monomial) -> Value:
-        values = [factors[index] for index in monomial.factors]
-        if monomial.power:  # LLVM keeps one copy of a root or a quotient that is written several times
-            norm = code.norm([factors[index] for index in monomial.magnitude])
-            values = [norm if monomial.power > 0 else code.constant(1.0) / norm] * abs(monomial.power) + values
-        if not values:
-            return code.constant(monomial.coefficient)
-        first, *others = values
-        return reduce(operator.mul, others, first * monomial.coefficient)
-
-    terms = [value(monomial) for monomial in sorted(wiring.monomials) if monomial.product == product]
-    return reduce(operator.add, terms) if terms else code.constant(0.0)
-
-
-def pairings(wiring: Wiring) -> tuple[list[Pair], list[Pair]]:
-    """The factors and the products of `wiring` that share a complex line.
-
-    Partners leak rounding errors into each other, so they must be alike in size: factors of one kind, and products
-    of the same kinds of factors with similar coefficients.
-    """
-    descriptions = []
-    for product in range(wiring.products):
-        monomials = [monomial for monomial in wiring.monomials if monomial.product == product]
-        origin = {tuple(sorted(wiring.factor_kinds[index] for index in monomial.factors)) for monomial in monomials}
-        descriptions.append((origin, max((abs(monomial.coefficient) for monomial in monomials), default=0.0)))
-    return _paired(wiring.factor_kinds), _paired(size_classes(descriptions))
-
-
-def _paired(kinds: Sequence[Hashable]) -> list[Pair]:
-    pairs = []
-    for wanted in dict.fromkeys(kinds):
-        alike = [index for index, kind in enumerate(kinds) if kind == wanted]
-        pairs += [tuple(alike[start : start + 2]) for start in range(0, len(alike), 2)]
-    return pairs
 
 
 def _join_tiles(tiles: list[Array], positive: Array, negative: Array, lanes: int) -> None:

@@ -1,16 +1,47 @@
-"""What the kernel needs of the installation: a working LLVM, and torch's thread pool."""
+"""What the kernel needs of the installation: a working LLVM, torch's thread pool, and memory."""
 
 import ctypes
 import importlib
 import logging
 import threading
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
+KEEP_UP_TO = 64 * 1024**2
+"""Bytes of working memory kept between calls, which spares small runs the page faults."""
+
+_kept = threading.local()
 _log = logging.getLogger(__name__)
 _FIRST_CHECK = threading.Lock()
+
+
+class Spec(Protocol):
+    """All that shapes a kernel's code, in a frozen dataclass whose `repr` holds every digit."""
+
+    def build(self) -> Any:
+        """A `simd.Module` whose `main` takes the address of the arguments."""
+
+    def __hash__(self) -> int: ...
+
+
+def compiled(spec: Spec) -> Callable[[int], None]:
+    """The kernel for `spec`, as a function of the address of its arguments."""
+    return importlib.import_module("torch_cfd.backends.cpu.jit").kernel(spec)  # loads LLVM, which may be missing
+
+
+def working_memory(size: int) -> Tensor:
+    """At least `size` bytes, which are this thread's until it next asks."""
+    memory = getattr(_kept, "memory", None)
+    if memory is None or memory.numel() < size:
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if size <= KEEP_UP_TO:
+            _kept.memory = memory
+    return memory
 
 
 def available() -> bool:

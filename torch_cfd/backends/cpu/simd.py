@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from torch_cfd.backends.cpu.layout import VECTOR_BYTES
-
 INTEGER = ir.IntType(64)
 ADDRESS = ir.PointerType()
+CACHE_LINE = 64
 NEGLIGIBLE = 1e-15
 """A part of a root of unity that is smaller than this is zero but for rounding."""
 
@@ -60,7 +59,17 @@ class Value:
         return Value(self.builder, self.builder.icmp_signed("<", self.raw, _raw(other)))
 
     def __gt__(self, other: Value | int) -> Value:
-        return Value(self.builder, self.builder.icmp_signed(">", self.raw, _raw(other)))
+        compare = self.builder.icmp_signed if self.raw.type == INTEGER else self.builder.fcmp_ordered
+        return Value(self.builder, compare(">", self.raw, _raw(other, self.raw.type)))
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in each number of this vector."""
+        return 4 if self.raw.type.element == ir.FloatType() else 8
+
+    def filled(self, number: float) -> Value:
+        """A value of this type that holds `number`."""
+        return Value(self.builder, _raw(number, self.raw.type))
 
     def choose(self, if_true: Value | int, if_false: Value | int) -> Value:
         """`if_true` where this comparison holds, and otherwise `if_false`."""
@@ -145,6 +154,10 @@ class Array:
         """The same address, read in single numbers."""
         return Array(self.builder, self.raw, self.item.element)
 
+    def read_numbers(self, count: int) -> Value:
+        """The first `count` of these single numbers, as a vector."""
+        return Array(self.builder, self.raw, ir.VectorType(self.item, count))[0]
+
     def broadcast(self, index: Index) -> Value:
         """Scalar number `index` in every lane."""
         scalar = self.scalars()[index]
@@ -157,24 +170,25 @@ class Array:
 
 
 class Module:
-    """A set of functions on vectors of float32 (`itemsize` 4) or float64 (8)."""
+    """A set of functions on vectors of float32 (`itemsize` 4) or float64 (8), of this many `lanes`."""
 
-    def __init__(self, itemsize: int) -> None:
+    def __init__(self, itemsize: int, lanes: int) -> None:
         self.raw = ir.Module()
-        self.lanes = VECTOR_BYTES // itemsize
+        self.lanes = lanes
         self.vector = ir.VectorType(ir.FloatType() if itemsize == 4 else ir.DoubleType(), self.lanes)
-        self._tables: dict[tuple[float, ...], ir.GlobalVariable] = {}
+        self._tables: dict[tuple[tuple[float, ...], ir.Type], ir.GlobalVariable] = {}
 
-    def table(self, values: tuple[float, ...]) -> ir.GlobalVariable:
-        """A constant array of `values`, stored once in the module."""
-        if values not in self._tables:
-            kind = ir.ArrayType(self.vector.element, len(values))
+    def table(self, values: tuple[float, ...], item: ir.Type) -> ir.GlobalVariable:
+        """A constant array of `values` of the type `item`, stored once in the module."""
+        if (values, item) not in self._tables:
+            kind = ir.ArrayType(item, len(values))
             table = ir.GlobalVariable(self.raw, kind, self.raw.get_unique_name("table"))
             table.initializer = kind(values)
             table.global_constant = True
             table.linkage = "private"
-            self._tables[values] = table
-        return self._tables[values]
+            table.align = CACHE_LINE
+            self._tables[values, item] = table
+        return self._tables[values, item]
 
 
 class Function:
@@ -204,7 +218,11 @@ class Function:
 
     def constants(self, values: Sequence[float]) -> Array:
         """A read-only array of `values`."""
-        return self.vectors(self.address_of(self.module.table(tuple(values))))
+        return self.vectors(self.address_of(self.module.table(tuple(values), self.module.vector.element)))
+
+    def integer_constants(self, values: Sequence[int]) -> Array:
+        """A read-only array of the integers `values`."""
+        return self.integers(self.address_of(self.module.table(tuple(values), INTEGER)))
 
     def local_integers(self, count: int) -> Array:
         """Room for `count` integers on the stack."""
@@ -255,6 +273,14 @@ class Function:
         """Run the code that the body of the `with` statement writes only if `condition` holds."""
         return self.builder.if_then(condition.raw)
 
+    def in_parallel(self, parallel_for: Value, count: Value, task: Function, address: Value) -> None:
+        """Have torch's threads call `task(first, last, address)` for `count` items. One item needs no thread."""
+        grain_size = 1
+        with self.when(count < 2):
+            self.call(task, 0, count, address)
+        with self.when(count > 1):
+            self.call(parallel_for, 0, count, grain_size, self.address_of(task.raw), address)
+
     def call(self, callee: Function | Value, *arguments: Index) -> None:
         """Call a function of this module, or the C function at an address."""
         if isinstance(callee, Function):
@@ -263,29 +289,6 @@ class Function:
             signature = ir.FunctionType(ir.VoidType(), [INTEGER] * len(arguments))
             target = self.builder.inttoptr(callee.raw, signature.as_pointer())
         self.builder.call(target, [_raw(argument) for argument in arguments])
-
-
-def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors: interleave within each half, which is cheap, then swap halves."""
-    lanes = len(rows)
-    half = lanes // 2
-    top = _transposed_halves(rows[:half], lanes)
-    bottom = _transposed_halves(rows[half:], lanes)
-    masks = [[vector + side + i for vector in (0, lanes) for i in range(half)] for side in (0, half)]
-    return [upper.shuffle(lower, mask) for mask in masks for upper, lower in zip(top, bottom)]
-
-
-def _transposed_halves(rows: Sequence[Value], lanes: int) -> Sequence[Value]:
-    """Transpose the left and the right square of half as many `rows` as there are `lanes`, by repeated interleaving."""
-    half = lanes // 2
-    quarter = lanes // 4
-    masks = [
-        [side + start + i + vector for side in (0, half) for i in range(quarter) for vector in (0, lanes)]
-        for start in (0, quarter)
-    ]
-    for _ in range(half.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[i + quarter], mask) for i in range(quarter) for mask in masks]
-    return rows
 
 
 def _raw(value: Value | float, kind: ir.Type = INTEGER) -> ir.Value:

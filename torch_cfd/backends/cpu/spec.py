@@ -1,11 +1,14 @@
-"""What a kernel is compiled for, and the arguments that it takes."""
+"""What a kernel of time steps is compiled for, and the arguments that it takes."""
 
 from dataclasses import dataclass
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from torch_cfd.backends.cpu.layout import PLANES_AT_ONCE, Layout
 from torch_cfd.equations.wiring import Wiring
 from torch_cfd.stepping.tableau import Pattern
+
+if TYPE_CHECKING:
+    from torch_cfd.backends.cpu.simd import Module
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,11 @@ class KernelSpec:
         weight_entries: The entries of each weight: 1, one for each field, or a matrix's.
         coupled: Whether they are a matrix's.
         complex_weights: Whether they have an imaginary part.
-        forced_fields: How many of the first fields have a forcing.
+        forced_fields: How many of the first fields have a `forcing`.
+        blended_fields: How many have a blend of `spectra`.
+        blend_terms: The spectra in each such blend.
+        feedback: Whether some modes are amplified at a constant power.
+        sensitive: Whether it sums up the gradients of the symbols that lead from the products to the fields.
     """
 
     layout: Layout
@@ -28,7 +35,17 @@ class KernelSpec:
     weight_entries: int
     coupled: bool
     complex_weights: bool
-    forced_fields: int
+    forced_fields: int = 0
+    blended_fields: int = 0
+    blend_terms: int = 0
+    feedback: bool = False
+    sensitive: bool = False
+
+    def build(self) -> "Module":
+        """The kernel's code."""
+        from torch_cfd.backends.cpu.kernel import build  # a run from the cache need not load the code generator
+
+        return build(self)
 
     @property
     def stages(self) -> int:
@@ -59,15 +76,28 @@ class KernelSpec:
     def scratch_vectors(self) -> int:
         """Vectors in one thread's private memory."""
         layout = self.layout
-        planes = PLANES_AT_ONCE * layout.blocks * layout.line(1) if len(layout.modes) == 3 else 0
-        return self.channels * (layout.line(-1) + planes)
+        planes = PLANES_AT_ONCE * layout.blocks * layout.line(1) if layout.ndim == 3 else 0
+        return max(1, self.channels * (layout.line(-1) + planes))
 
 
-STRIDED_ARRAYS: Final = ("weights", "forcing", "slots", "record", "base")
-"""Packed arrays, each passed with the bytes between samples, steps and stages (0 to share one copy).
+STRIDED_ARRAYS: Final = (
+    "weights",
+    "forcing",
+    "slots",
+    "record",
+    "base",
+    "spectra",
+    "steady",
+    "rates",
+    "partner",
+    "sums",
+)
+"""Arrays, each passed with the bytes between samples, steps and stages (0 to share one copy).
 
-`slots` holds (u, N₀, N₁, …) of a step. `record`, if not null, receives each stage's input.
-`base` holds the state that an adjoint is linearised around.
+`slots` holds (u, N₀, N₁, …) of a step. `record`, if not null, receives each stage's input. `base` holds the state
+that an adjoint is linearised around. `spectra` are those of a blend, in torch's layout, with its items in place of
+steps. A feedback of the power `rates` writes its sum with `steady` into `forcing`. A sensitive kernel adds to `sums`,
+which is packed like the symbols, the product of each link's term with the `partner` of that stage's N.
 """
 
 ARGUMENTS: Final = (
@@ -84,5 +114,10 @@ ARGUMENTS: Final = (
     "mixed",  # one per worker
     "scratch",  # one per thread
     "slots_worker",
+    "first_items",  # of the blend, (step, stage)
+    "shares",  # of the blend, (step, stage, term)
+    "amplified",  # how many modes the feedback has
+    "amplified_places",  # where their real parts lie in a packed state
+    "amplified_weights",  # their weights in the energy
     *(array + suffix for array in STRIDED_ARRAYS for suffix in ("", "_sample", "_step", "_stage")),
 )

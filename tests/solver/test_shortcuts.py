@@ -1,0 +1,164 @@
+"""Each shortcut gives what the long way gives: reuse, short runs, blends, feedback and compiled transforms."""
+
+import copy
+import math
+import pickle
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import error, noise
+
+import torch_cfd as cfd
+from torch_cfd.backends.cpu import layout, planes
+from torch_cfd.stepping.integrator import Integrator
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
+
+PLANE = cfd.Grid((12, 10))
+FLOWS = {
+    1: lambda forcing: cfd.Burgers(cfd.Grid((22,)), 0.1, forcing=forcing),
+    2: lambda forcing: cfd.NavierStokes2D(PLANE, 0.1, forcing=forcing),
+    3: lambda forcing: cfd.NavierStokes3D(cfd.Grid((6, 8, 6)), 0.1, forcing=forcing),
+}
+
+
+def step(flow, initial=None, **options):
+    initial = noise(*flow.field_shape) if initial is None else initial
+    return cfd.solve(flow, initial, [0.02], 0.01, "rk2-cn", **options)
+
+
+@pytest.mark.parametrize("vector_bytes", [layout.NARROW_BYTES, layout.WIDE_BYTES])
+@pytest.mark.parametrize(("modes", "dtype"), [((31, 24), torch.float32), ((9, 3), torch.float64)])
+def test_compiled_transforms_match_torch(modes, dtype, vector_bytes):
+    grid = cfd.Grid((32, 48))
+    small = grid.holding(torch.empty(modes))
+    values = noise(3, 32, 48).to(dtype)
+    forward, inverse = (
+        planes.PlaneTransform(planes.PlaneSpec(grid.shape, modes, dtype.itemsize, vector_bytes // dtype.itemsize, way))
+        for way in (False, True)
+    )
+    spectrum = torch.complex(noise(3, *modes), noise(3, *modes, seed=1)).to(dtype.to_complex())
+    allowed = 10 * torch.finfo(dtype).eps
+    assert error(forward(values), small.retain(grid.to_spectral(values))) < allowed
+    assert error(inverse(spectrum), grid.to_physical(spectrum)) < allowed
+    assert torch.equal(forward(values)[1], forward(values[1]))
+
+
+def test_compiled_transforms_have_the_derivatives_of_torch():
+    grid = cfd.Grid((32, 48))
+    values = noise(32, 48).float().requires_grad_()
+
+    def derivatives(repeatable):
+        result = grid.to_physical(1j * grid.to_spectral(values, repeatable) ** 2, repeatable)
+        (first,) = torch.autograd.grad((result * values).sum(), values, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), values)
+
+    assert max(map(error, derivatives(True), derivatives(False))) < 1e-5
+
+
+@pytest.mark.parametrize("vector_bytes", [layout.NARROW_BYTES, layout.WIDE_BYTES])
+@pytest.mark.parametrize("shape", [(250,), (16, 16)])
+def test_both_vector_widths_match_plain_torch(shape, vector_bytes, monkeypatch):
+    def forced_layout(modes, itemsize, points, exact):
+        return layout.Layout(modes, itemsize, points, vector_bytes)
+
+    monkeypatch.setattr("torch_cfd.backends.cpu.run.fastest_layout", forced_layout)
+    flow = (cfd.Burgers if len(shape) == 1 else cfd.NavierStokes2D)(cfd.Grid(shape), 0.1)
+    initial = noise(2, *shape).float()
+    assert error(step(flow, initial), step(flow, initial, compiled=False)) < 1e-6
+
+
+@pytest.mark.parametrize("ndim", FLOWS)
+def test_stirring_in_the_kernel_matches_its_definition(ndim):
+    ring = cfd.RandomRing(1.5, 2.0, correlation_time=0.015, streams=[3, 4])
+    power = cfd.ConstantPower(torch.tensor([1.0, 3.0]))
+    flow = FLOWS[ndim](None)
+    initial = noise(2, *flow.field_shape)
+    flow.forcing = [ring, power, noise(*flow.field_shape, seed=1)]
+
+    state = flow.to_state(initial)
+    unforced = Integrator(flow.with_forcing(None), state, compiled=False)
+    implicit = 1 - 0.005 * unforced.linear
+    for time in (0.0, 0.01, 0.02):
+        rate = unforced.nonlinear(state) + flow.source(time, state)
+        state = (state * (2 - implicit) + 0.01 * rate) / implicit
+    result = cfd.solve(flow, initial, [0.01, 0.02, 0.03], 0.01, "euler-cn")
+    assert error(result[:, -1], flow.to_field(state)) < 1e-13
+    assert torch.equal(result[1], cfd.solve(flow.select(1, (2,)), initial[1], [0.01, 0.02, 0.03], 0.01, "euler-cn"))
+
+
+def test_a_function_of_time_may_return_one_buffer_or_change_its_shape():
+    field = noise(*PLANE.shape, seed=1)
+    buffer = torch.empty_like(field)
+    initial = noise(2, *PLANE.shape)
+    expected = step(FLOWS[2](lambda t: t * field), initial, compiled=False)
+    assert error(step(FLOWS[2](lambda t: torch.mul(t, field, out=buffer)), initial), expected) < 1e-14
+    assert error(step(FLOWS[2](lambda t: t * field.expand(2 if t else 1, -1, -1)), initial), expected) < 1e-14
+
+
+def test_a_subclass_with_its_own_spectrum_loses_the_shortcuts():
+    def silenced(kind):
+        return type("Silent", (kind,), {"spectrum": lambda self, equation, time, state: torch.zeros_like(state)})
+
+    forcing = [silenced(cfd.RandomRing)(2, 1.0), silenced(cfd.ConstantPower)(1.0)]
+    assert error(step(FLOWS[2](forcing)), step(FLOWS[2](None))) < 1e-14
+
+
+CHANGES = {
+    "a number": lambda flow: setattr(flow, "viscosity", 0.3),
+    "a tensor through NumPy": lambda flow: flow.drag.numpy().fill(0.7),
+    "a list": lambda flow: flow.mean_flow.__setitem__(0, 2.0),
+    "a source's data": lambda flow: flow.forcing[0].data.mul_(2),
+    "a named forcing": lambda flow: setattr(flow.forcing[1], "seed", 5),
+    "a frozen one's tensor": lambda flow: flow.forcing[2].amplitude.mul_(3),
+    "the forcings": lambda flow: flow.forcing.pop(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeated_call_notices_every_change(change):
+    forcing = [noise(*PLANE.shape, seed=1), cfd.RandomRing(2, 1.0), cfd.Kolmogorov(2, torch.tensor(1.0))]
+    flow = cfd.NavierStokes2D(PLANE, 0.1, torch.tensor(0.1), forcing, mean_flow=[1.0, 0.0])
+    before = step(flow)
+    assert torch.equal(step(flow), before)
+    CHANGES[change](flow)
+    after = step(flow)
+    assert error(after, before) > 1e-4
+    assert torch.equal(after, step(pickle.loads(pickle.dumps(flow))))
+
+
+def test_a_repeated_call_notices_what_a_users_class_reads_and_new_gradients():
+    outside = {"rate": 1.0}
+
+    @dataclass(eq=False)
+    class Decay(cfd.Equation):
+        grid: cfd.Grid
+
+        def linear(self):
+            return -outside["rate"]
+
+    flow = Decay(cfd.Grid((8,)))
+    initial = torch.ones(8, dtype=torch.float64)
+    for outside["rate"] in (1.0, 2.0, torch.tensor(2.0, requires_grad=True)):
+        result = cfd.solve(flow, initial, [1.0], 0.5).mean()
+        assert result.item() == pytest.approx(math.exp(-torch.as_tensor(outside["rate"]).item()))
+    assert torch.autograd.grad(result, outside["rate"])[0].item() == pytest.approx(-math.exp(-2))
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-20, 1.0])
+def test_a_short_run_has_the_bits_of_a_long_one(size):
+    flow = FLOWS[2](cfd.Kolmogorov(2))
+    initial = size * noise(2, 3, *PLANE.shape).float()
+    long_way = cfd.solve(copy.copy(flow), initial, [0.0, 0.02], 0.01, "rk2-cn")
+    assert torch.equal(step(flow, initial), long_way[:, :, 1:])
+
+
+def test_a_short_run_keeps_the_checks():
+    flow = FLOWS[2](None)
+    with pytest.raises(cfd.BlowUpError):
+        cfd.solve(flow, 1e3 * noise(*PLANE.shape), [5.0], 1.0, "rk2-cn")
+    with pytest.raises(cfd.InputError, match="NaN"):
+        step(flow, math.nan * noise(*PLANE.shape))
+    with pytest.warns(cfd.errors.ResolutionWarning):
+        step(FLOWS[2](cfd.Kolmogorov(4, 100.0)), PLANE.coordinates()[0].sin().expand(PLANE.shape))
