@@ -67,3 +67,4 @@ nav:
       - file-format.md
       - internals.md
       - kernel.md
+      - gpu.md

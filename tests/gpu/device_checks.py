@@ -1,0 +1,158 @@
+"""The solver on a second device: a GPU if there is one, and otherwise an emulated one, which also counts its costs."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from helpers import error, noise
+
+import torch_cfd as cfd
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
+
+if torch.cuda.is_available():
+    DEVICE = torch.device("cuda")
+    counts = None
+    emulating = contextlib.nullcontext
+else:
+    from emulated_gpu import DEVICE, counts, emulating
+
+needs_counts = pytest.mark.skipif(counts is None, reason="only the emulated device counts")
+GRID = cfd.Grid((8, 8))
+START = noise(3, 8, 8)
+FIELD = noise(8, 8, seed=1)
+
+
+class Damping(torch.nn.Module):
+    def __init__(self, field):
+        super().__init__()
+        self.field = field
+
+    def forward(self, fields):
+        return -self.field.square() * fields
+
+
+SOURCES = {
+    "steady": lambda field: {"forcing": [field, cfd.Kolmogorov(2)]},
+    "function": lambda field: {"forcing": lambda t: torch.cos(3 * t) * field},
+    "ring": lambda field: {"forcing": [field, cfd.RandomRing(2, 1.0, streams=[0, 1, 2])]},
+    "power": lambda field: {"forcing": cfd.ConstantPower(field[0, :3].square())},
+    "smagorinsky": lambda field: {"forcing": field, "closure": cfd.closures.Smagorinsky(0.3)},
+    "module": lambda field: {"closure": Damping(field)},
+}
+
+
+@pytest.fixture(autouse=True)
+def device():
+    with emulating():
+        yield
+
+
+def solved(source, initial, viscosity, field, steps=3, **options):
+    flow = cfd.NavierStokes2D(GRID, viscosity, **SOURCES[source](field))
+    return cfd.solve(flow, initial, [0.01 * steps, 0.02 * steps], 0.01, "rk2-cn", **options)
+
+
+def with_gradients(source, device, steps=3, **options):
+    inputs = [
+        value.to(device, copy=True).requires_grad_() for value in (START, torch.tensor(0.1, dtype=torch.float64), FIELD)
+    ]
+    result = solved(source, *inputs, steps, **options)
+    assert result.device.type == torch.device(device).type
+    return [result.detach(), *torch.autograd.grad(result.square().sum(), inputs)]
+
+
+def counted(work):
+    counts.clear()
+    work()
+    return counts.copy()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_values_and_gradients_match_the_cpu(source):
+    expected = with_gradients(source, "cpu", compiled=False)
+    for value, reference in zip(with_gradients(source, DEVICE), expected):
+        assert error(value.cpu(), reference) < 1e-11
+    assert error(solved(source, START.to(DEVICE), 0.1, FIELD.to(DEVICE)).cpu(), expected[0]) < 1e-12
+
+
+def test_second_derivatives_match_the_cpu():
+    def second(device, compiled):
+        initial = START.to(device, copy=True).requires_grad_()
+        result = solved("steady", initial, 0.1, FIELD, steps=1, compiled=compiled)
+        (first,) = torch.autograd.grad(result.square().sum(), initial, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), initial)[0].cpu()
+
+    assert error(second(DEVICE, True), second("cpu", False)) < 1e-11
+
+
+@needs_counts
+@pytest.mark.parametrize("source", SOURCES)
+def test_more_steps_need_no_more_transfers(source):
+    few, many = (counted(lambda steps=steps: with_gradients(source, DEVICE, steps)) for steps in (2, 4))
+    assert many["uploads"] == few["uploads"]
+    assert many["synchronisations"] == few["synchronisations"]
+    assert many["captures"] == (0 if source == "module" else 2)  # a step and its adjoint; users' code is never frozen
+
+
+@needs_counts
+def test_a_loop_of_calls_captures_once():
+    flow = cfd.NavierStokes2D(GRID, 0.1)
+    initial = START.to(DEVICE)
+    assert counted(lambda: [cfd.solve(flow, initial, [0.01], 0.01) for _ in range(3)])["captures"] == 1
+
+
+@pytest.mark.parametrize("viscosity", [0.1, torch.linspace(0.05, 0.3, 8).double()])
+def test_samples_with_their_own_steps_share_one_graph(viscosity):
+    flow = cfd.NavierStokes2D(GRID, viscosity, forcing=FIELD)
+    initial = noise(8, 8, 8) * torch.logspace(-1, 1.3, 8).double()[:, None, None]
+    times = [0.1, 0.2, 0.3]
+    expected = cfd.solve(flow, initial, times, tolerance=1e-5)
+    if counts is not None:
+        counts.clear()
+    assert error(cfd.solve(flow, initial.to(DEVICE), times, tolerance=1e-5).cpu(), expected) < 1e-11
+    if counts is not None:
+        assert counts["captures"] == 1
+
+
+@pytest.mark.parametrize(
+    "forcing", [lambda bad: bad, lambda bad: lambda t: bad if t > 0.015 else torch.zeros_like(bad)]
+)
+def test_a_forcing_that_is_not_finite_is_named(forcing):
+    flow = cfd.NavierStokes2D(GRID, 0.1, forcing=forcing((math.nan * FIELD).to(DEVICE)))
+    with pytest.raises(cfd.InputError, match="the forcing holds NaN"):
+        cfd.solve(flow, START.to(DEVICE), [0.03], 0.01)
+
+
+FLOWS = {
+    "forced": lambda: cfd.NavierStokes2D(GRID, 0.1, forcing=[cfd.Kolmogorov(2), cfd.RandomRing(2, 1.0)]),
+    "closed": lambda: cfd.NavierStokes2D(GRID, 0.1, forcing=cfd.ConstantPower(1.0), closure=cfd.closures.Leith()),
+    "layered": lambda: cfd.QuasiGeostrophic(GRID, [[-1.0, 1.0], [1.0, -1.0]], beta=1.0, viscosity=0.1),
+}
+
+
+@pytest.mark.parametrize("name", FLOWS)
+def test_the_device_may_be_the_default(name):
+    def run():
+        flow = FLOWS[name]()
+        x, y = GRID.coordinates()
+        initial = cfd.initial.mcwilliams(GRID, 0).to(x.device) + torch.sin(x + y)
+        result = cfd.solve(flow, initial.expand(flow.field_shape), [0.01], tolerance=1e-2)
+        return result, cfd.diagnostics.energy(flow, result), cfd.diagnostics.spectrum(flow, result, "energy")[1]
+
+    expected = run()
+    with torch.device(DEVICE):
+        results = run()
+    assert results[0].device.type == DEVICE.type
+    assert max(error(value.cpu(), reference) for value, reference in zip(results, expected)) < 1e-11
+
+
+@needs_counts
+def test_the_emulation_refuses_what_a_gpu_would():
+    on_device = FIELD.to(DEVICE)
+    with pytest.raises(RuntimeError, match="two devices"):
+        on_device + FIELD
+    for transfer in (on_device.sum().item, lambda: FIELD.to(DEVICE)):
+        with pytest.raises(RuntimeError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            transfer()
