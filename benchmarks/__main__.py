@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import commands, flows, losses, networks, solver, studies
+from benchmarks import commands, flows, interfaces, losses, networks, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.plots.trajectory import new_figure, save
@@ -35,18 +35,26 @@ def all_above(least: float) -> Callable[[list[Row]], bool]:
     return lambda rows: all(row["ratio"] >= least for row in rows)
 
 
+def within_targets(rows: list[Row]) -> bool:
+    return all(row["cost"] <= row["target"] for row in rows)
+
+
 SUITES = {
     "steps": Suite(
         solver.steps,
-        "4× in the geometric mean, and no case under 2×",
-        lambda rows: mean_ratio(rows) >= 4 and all_above(2)(rows),
+        "8× in the geometric mean, and no case under 4×",
+        lambda rows: mean_ratio(rows) >= 8 and all_above(4)(rows),
     ),
     "gradient": Suite(solver.gradient, "3×", all_above(3)),
+    "calls": Suite(interfaces.calls, "1.5×", all_above(1.5)),
+    "closures": Suite(interfaces.closures, "3×", all_above(3)),
+    "modules": Suite(interfaces.modules, "at most 1.4 times the module's own calls", within_targets),
+    "forcings": Suite(interfaces.forcings, "each cost at most its target", within_targets),
     "accuracy": Suite(solver.accuracy, "4×", all_above(4)),
     "equations": Suite(
         solver.equations,
-        "2× in each equation's geometric mean",
-        lambda rows: all(mean_ratio(rows, row["case"].split(",")[0]) >= 2 for row in rows),
+        "4× in every case",
+        all_above(4),
     ),
     "flows": Suite(
         flows.flows,

@@ -103,13 +103,17 @@ class Bench:
 
 @dataclass
 class Problem:
-    """Fixed steps from `initial` (batch, ...), or the gradient of the final frame's sum of squares."""
+    """Fixed steps from `initial` (batch, ...), or the gradient of the final frame's sum of squares.
+
+    With more than one of `calls`, each takes that many `steps` from the last one's result.
+    """
 
     physics: Physics
     initial: Tensor
     dt: float
     steps: int
     gradient: bool = False
+    calls: int = 1
 
     def __post_init__(self) -> None:
         self.equation = flows.build_equation(self.physics, self.initial.shape[-self.physics.ndim :])
@@ -119,7 +123,9 @@ class Problem:
     def ours(self, stepper: str) -> Tensor:
         """Our result with `stepper`, shaped like `initial`."""
         initial = self.initial.detach().requires_grad_(self.gradient)
-        final = solve(self.equation, initial, [self.dt * self.steps], self.dt, stepper)[:, 0]
+        final = initial
+        for _ in range(self.calls):
+            final = solve(self.equation, final, [self.dt * self.steps], self.dt, stepper)[:, 0]
         return torch.autograd.grad(final.square().sum(), initial)[0] if self.gradient else final
 
     def peer(self, bench: Bench, peer: str, stepper: str, variant: str = "") -> tuple[Callable[[], float], Tensor]:
@@ -139,6 +145,8 @@ class Problem:
             "max_modes": self.grid.max_modes,
             "dt": self.dt,
             "steps": self.steps,
+            "calls": self.calls,
+            "eddy_viscosity": self._eddy_viscosity(),
         }
         name = f"{peer} {variant} {self.steps}"
         timer, result = bench.prepare(name, case, theirs.resample(self.initial), source.to(self.initial.dtype))
@@ -165,13 +173,21 @@ class Problem:
         closest = min(ratios, key=ratios.__getitem__)
         return {
             "case": label,
-            "steps": self.steps,
+            "steps": self.steps * self.calls,
             "closest peer": closest,
             "peer, s": times[closest],
             "ours, s": times[peers[closest]],
             "difference": max(differences),
             "ratio": ratios[closest],
         }
+
+    def _eddy_viscosity(self) -> dict[str, Any] | None:
+        """The closure's name, and what multiplies the size of its gradient."""
+        closure = self.equation.closure
+        if closure is None:
+            return None
+        scale = (closure.coefficient * closure.length(self.grid)) ** closure.power
+        return {"name": type(closure).__name__, "scale": scale}
 
     def _variants(self, peer: str) -> list[str]:
         """The ways to run a peer, of which its fastest counts: batched or sample by sample, and with checkpoints."""

@@ -31,7 +31,35 @@ def jitted(case: Case, step: Callable[[Any], Any], initial: np.ndarray) -> Run:
     work = jax.grad(lambda field: jnp.square(one(field)).sum()) if case["gradient"] else one
     batched = jax.jit((lambda fields: jax.lax.map(work, fields)) if "map" in case["variant"] else jax.vmap(work))
     fields = jnp.asarray(initial)
-    return lambda: batched(fields).block_until_ready()
+
+    def run() -> Any:
+        result = fields
+        for _ in range(case.get("calls", 1)):
+            result = batched(result)
+        return result.block_until_ready()
+
+    return run
+
+
+def with_eddy_viscosity(case: Case, advection: Callable[[Any], Any], derivatives: Any) -> Callable[[Any], Any]:
+    """`advection` of a vorticity's spectrum plus Smagorinsky's or Leith's term, in two more transforms each way."""
+    import jax.numpy as jnp
+
+    dx, dy = derivatives
+    model = case["eddy_viscosity"]
+    laplacian = (dx * dx + dy * dy).real
+    stream = jnp.where(laplacian == 0, 0, -1 / laplacian)
+    # The strain's two components are 2 ∂x∂y ψ and (∂y² − ∂x²) ψ, and |S| is their Euclidean norm.
+    stretch = jnp.stack([2 * dx * dy, dy * dy - dx * dx]).real
+    gradient, divergence = (stretch * stream, -stretch) if model["name"] == "Smagorinsky" else (derivatives,) * 2
+    divergence = model["scale"] * divergence * retained(case)
+
+    def term(state: Any) -> Any:
+        components = jnp.fft.irfft2(gradient * state, case["shape"])
+        fluxes = jnp.fft.rfft2(jnp.sqrt(jnp.square(components).sum(0)) * components)
+        return advection(state) + (divergence * fluxes).sum(0)
+
+    return term
 
 
 def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
@@ -53,6 +81,8 @@ def exponax_run(case: Case, initial: np.ndarray, source: np.ndarray) -> Run:
     class Forced(exponax.stepper.NavierStokesVorticity):
         def _build_nonlinear_fun(self, derivative_operator: Any) -> Any:
             advection = super()._build_nonlinear_fun(derivative_operator)
+            if case.get("eddy_viscosity"):
+                return with_eddy_viscosity(case, advection, derivative_operator)
             return (lambda state: advection(state) + forcing) if source.any() else advection
 
     stepper = {

@@ -44,7 +44,7 @@ def initial_fields(settings: RunSettings, batch: int, device: str) -> Tensor:
     return fields.to(device, getattr(torch, settings.dtype))
 
 
-def _label(settings: RunSettings, batch: int) -> str:
+def case_label(settings: RunSettings, batch: int) -> str:
     return f"{' × '.join(map(str, settings.computing_shape))}, batch {batch}, {settings.dtype}, {settings.dealias}"
 
 
@@ -56,7 +56,7 @@ def _turbulence(
     problem = Problem(settings, initial_fields(settings, batch, bench.device), 0.25 / max(shape), steps, gradient)
     is_square = shape[0] == shape[1]
     peers = {peer: stepper for peer, stepper in PEERS.items() if is_square or peer != "exponax"}
-    return problem.compare(bench, _label(settings, batch), peers)
+    return problem.compare(bench, case_label(settings, batch), peers)
 
 
 def steps(bench: Bench) -> Iterator[Row]:
@@ -86,7 +86,7 @@ def equations(bench: Bench) -> Iterator[Row]:
         if preset == "kuramoto-sivashinsky":
             settings = settings.but(length=22 * n / 64)  # the same resolution in a longer box
         problem = Problem(settings, initial_fields(settings, batch, bench.device), dt, count)
-        yield problem.compare(bench, f"{settings.equation}, {_label(settings, batch)}", {"exponax": "etdrk4"})
+        yield problem.compare(bench, f"{settings.equation}, {case_label(settings, batch)}", {"exponax": "etdrk4"})
 
 
 def accuracy(bench: Bench) -> Iterator[Row]:
@@ -97,7 +97,9 @@ def accuracy(bench: Bench) -> Iterator[Row]:
         initial = solve(equation, initial_fields(settings, batch, bench.device), [settings.warmup], tolerance=1e-4)[
             :, 0
         ]
-        yield _race_to_accuracy(bench, f"{preset}, {_label(settings, batch)}", Problem(settings, initial, horizon, 1))
+        yield _race_to_accuracy(
+            bench, f"{preset}, {case_label(settings, batch)}", Problem(settings, initial, horizon, 1)
+        )
 
 
 def _race_to_accuracy(bench: Bench, label: str, whole: Problem) -> Row:
