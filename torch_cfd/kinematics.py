@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_cfd.equations.quasi_geostrophic import Layered
 from torch_cfd.errors import InputError
 from torch_cfd.operators import velocity_symbols
 
@@ -32,14 +31,9 @@ def velocity_of(equation: Any, state: Tensor) -> Tensor:
     return torch.stack(components, axis)
 
 
-def mean_flow_of(equation: Any, layer: int = 0) -> Tensor:
-    """The uniform velocity (*batch, axis) that carries a `layer` of `equation`, in float64 on the CPU.
-
-    It is the parameter `mean_flow`, or the layer's `shear` along x.
-    """
+def mean_flow_of(equation: Any) -> Tensor:
+    """The uniform velocity (*batch, axis) that carries the flow of `equation`, in float64 on the CPU."""
     speeds = getattr(equation, "mean_flow", ())
-    if isinstance(equation, Layered) and equation.shear is not None:
-        speeds = (equation.shear[layer], 0.0)
     if not len(speeds):
         return torch.zeros(equation.grid.ndim, dtype=torch.float64)
     components = [torch.as_tensor(speed, dtype=torch.float64).cpu() for speed in speeds]

@@ -26,7 +26,7 @@ PAIRS_AT_ONCE = 2**18
 
 
 class Shape(ABC):
-    """A region of the periodic box. A subclass is a frozen dataclass that defines `distance`."""
+    """A region of the periodic box. A subclass is a dataclass whose `distance` depends on its fields alone."""
 
     @abstractmethod
     def distance(self, grid: Grid, reach: float = math.inf) -> Tensor:

@@ -86,6 +86,7 @@ def test_each_layer_carries_its_own_tracers():
 
 
 @COUNTS
+@pytest.mark.filterwarnings("ignore::torch_cfd.ResolutionWarning")
 def test_gradients_of_paths(count):
     grid = cfd.Grid((12, 12))
 
@@ -165,6 +166,15 @@ def test_an_unbounded_flow_is_reported():
     flow = cfd.Burgers(cfd.Grid((4,)), 1.0, forcing=cfd.Closure(torch.exp))
     with pytest.raises(cfd.BlowUpError):
         cfd.lyapunov_spectrum(flow, torch.zeros(4).double(), 8.0, tolerance=0.1)
+
+
+def test_both_warn_of_an_unresolved_flow():
+    flow = cfd.Burgers(cfd.Grid((16,)), 1e-3)
+    wave = flow.grid.coordinates()[0].sin()
+    with pytest.warns(cfd.ResolutionWarning):
+        cfd.advect(flow, wave, [[1.0]], [2.0])
+    with pytest.warns(cfd.ResolutionWarning):
+        cfd.lyapunov_spectrum(flow, wave, 2.0)
 
 
 FLOW = cfd.NavierStokes2D(cfd.Grid((4, 4)), 0.1)

@@ -27,7 +27,7 @@ def interpolate(grid: Grid, field: Tensor, points: Tensor) -> Tensor:
     """The values of a field at any points, differentiable in both.
 
     Up to 128 points get its Fourier series exactly. More get a spline, whose error is 2e-7 of a mode at a quarter
-    of the highest, and 2e-3 of the highest.
+    of the highest, and 3e-3 of the highest.
 
     Args:
         grid: The box.

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_cfd._support.memory import require_memory
-from torch_cfd.dynamics.pieces import Pacer, Piece, require_tolerance
+from torch_cfd.dynamics.pieces import Pacer, Piece, require_tolerance, warn_of_tail
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import as_tensor
 from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.resolution import TailWatch
+from torch_cfd.stepping.schedule import Block
 from torch_cfd.stepping.solver import working_bytes
 from torch_cfd.stepping.stability import Stability
 
@@ -95,13 +97,18 @@ def lyapunov_spectrum(
     if warmup:
         bundle.cross(t0, t0 + warmup)
     section = duration / SECTIONS
-    starts = [t0 + warmup + index * section for index in range(SECTIONS)]
-    rates = torch.stack([bundle.cross(start, start + section) / section for start in starts])
+    watch = TailWatch(flow, state[None])
+    growths = []
+    for index in range(SECTIONS):
+        start = t0 + warmup + index * section
+        growths.append(bundle.cross(start, start + section))
+        watch.see(Block(None, 0, bundle.state[None, None]))
+    warn_of_tail(watch)
+    rates = torch.stack(growths) / section
     exponents, order = rates.mean(0).sort(descending=True)
     uncertainty = rates.std(0)[order] / math.sqrt(SECTIONS)
-    return LyapunovSpectrum(
-        exponents, uncertainty, flow.to_field(bundle.directions)[order], flow.to_field(bundle.state)
-    )
+    vectors = flow.to_field(bundle.directions)[order]
+    return LyapunovSpectrum(exponents, uncertainty, vectors, flow.to_field(bundle.state))
 
 
 class _Bundle:

@@ -1,11 +1,13 @@
 """Cross an interval in pieces of equal steps, whose size follows the error that step doubling measures."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
-from torch_cfd.errors import InputError
+from torch_cfd.errors import InputError, ResolutionWarning
+from torch_cfd.stepping.resolution import TailWatch, resolution_warning
 from torch_cfd.stepping.schedule import steps_within
 
 AIM = 0.8
@@ -64,3 +66,10 @@ def require_tolerance(tolerance: float) -> None:
     """Refuse a `tolerance` that is no small relative error."""
     if not 0 < tolerance < 1:
         raise InputError(f"tolerance must lie between 0 and 1; got {tolerance}")
+
+
+def warn_of_tail(watch: TailWatch) -> None:
+    """Warn the user of a public function, as `solve` does, if `watch` has seen an unresolved flow."""
+    message = resolution_warning(watch.largest())
+    if message:
+        warnings.warn(message, ResolutionWarning, stacklevel=3)

@@ -12,15 +12,17 @@ from torch.utils.checkpoint import checkpoint
 from torch_cfd._support.memory import require_memory
 from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.dynamics.interpolation import checked_points, interpolant
-from torch_cfd.dynamics.pieces import Pacer, Piece, require_tolerance
+from torch_cfd.dynamics.pieces import Pacer, Piece, require_tolerance, warn_of_tail
 from torch_cfd.equations.base import Equation
+from torch_cfd.equations.quasi_geostrophic import Layered
 from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import flat_batch
 from torch_cfd.grid import as_tensor
 from torch_cfd.kinematics import mean_flow_of, velocity_of
 from torch_cfd.parameters import per_sample
 from torch_cfd.stepping.integrator import Integrator
-from torch_cfd.stepping.schedule import Times, checked_times
+from torch_cfd.stepping.resolution import TailWatch
+from torch_cfd.stepping.schedule import Block, Times, checked_times
 from torch_cfd.stepping.solver import trajectory
 from torch_cfd.stepping.stability import Stability
 from torch_cfd.stepping.step_control import DEFAULT_TOLERANCE
@@ -91,12 +93,15 @@ def advect(
 
     stable = float(Stability(carrier.integrator).largest_step(state).min())
     pacer = Pacer(stable, ORDER, most_steps=max(2, min(MOST_STEPS, MOST_MODES // (2 * state.numel()))))
+    watch = TailWatch(flow, state)
     frames = []
     for start, end in zip([t0, *times.tolist()], times.tolist()):
         if end > start:
             state, points = carrier.cross(state, points, start, end, pacer)
         speeds = interpolant(flow.grid, carrier.velocity(state), points.shape[1])(points) + carrier.stream
         frames.append((points, speeds, flow.to_field(state)))
+        watch.see(Block(None, 0, state[:, None]))
+    warn_of_tail(watch)
     stacked = [torch.stack(values, 1) for values in zip(*frames)]
     return Paths(*(values.reshape(*batch_shape, *values.shape[1:]) for values in stacked))
 
@@ -110,7 +115,7 @@ class _Carrier:
         self.layer = layer
         self.tolerance = tolerance
         self.velocity(flat_batch(self.flow, integrator.sources.example).detach())  # refuses a missing layer at once
-        stream = per_sample(mean_flow_of(self.flow, layer), 1, integrator.sources.batch_shape, "mean_flow")
+        stream = per_sample(_stream(self.flow, layer), 1, integrator.sources.batch_shape, "mean_flow")
         self.stream = stream[:, None].to(integrator.sources.example.real)
 
     def velocity(self, state: Tensor) -> Tensor:
@@ -170,3 +175,11 @@ class _Carrier:
         allowed = self.tolerance * (end - start).norm(dim=(1, 2))
         noise = ROUND_OFF * torch.finfo(end.dtype).eps * end.norm(dim=(1, 2)) / 2**ORDER
         return ((coarse - end).norm(dim=(1, 2)) / (allowed + noise + torch.finfo(end.dtype).tiny)).max().item()
+
+
+def _stream(flow: Equation, layer: int) -> Tensor:
+    """The uniform velocity (*batch, axis) in a `layer` of `flow`."""
+    if not isinstance(flow, Layered) or flow.shear is None:
+        return mean_flow_of(flow)
+    speed = torch.as_tensor(flow.shear[layer], dtype=torch.float64)
+    return torch.stack([speed, torch.zeros_like(speed)], -1)

@@ -36,11 +36,11 @@ class Fused(Equation):
     @classmethod
     def of(cls, equation: Equation, like: Tensor) -> "Fused | None":
         """`equation` for states `like` this one. None if it has no penalty, or terms that a penalty cannot join."""
-        others = [part for part in equation.forcings if not isinstance(part, Penalty)]
-        if equation.has_nonlinear or equation.stepped_closures or any(part.depends_on_state for part in others):
-            return None
         rate = total_rate(equation.forcings, equation.grid)
-        if rate is None or not equation.polynomial_term().padded:
+        if rate is None or equation.has_nonlinear or equation.stepped_closures:
+            return None
+        others = [part for part in equation.forcings if not isinstance(part, Penalty)]
+        if any(part.depends_on_state for part in others) or not equation.polynomial_term().padded:
             return None
         return cls(equation, rate.to(like))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_cfd.derivatives import under_torch_func
+from torch_cfd.derivatives import is_tracked, under_torch_func
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.shapes import Shape, as_numbers
@@ -27,6 +28,20 @@ BALANCED_EDGE = 3.11346786 / math.sqrt(2 * math.pi)
 
 From Hester, Vasil and Burns, "Improving accuracy of volume penalised fluid-solid interactions".
 """
+MOST_RECORDED = 4096
+"""A shape with a larger array is not remembered, since comparing it would cost as much as using it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Constant:
+    """A shape that compares by a `record` of its values."""
+
+    record: Hashable
+    shape: Shape = dataclasses.field(compare=False)
+
+
+class _VariableError(Exception):
+    """A shape's mask cannot be remembered."""
 
 
 def sharpest_edges(grid: Grid) -> list[float]:
@@ -45,8 +60,9 @@ def mask_spectrum(region: Region, grid: Grid, edge: float, inset: float) -> Tens
     """
     if not isinstance(region, Shape):
         return _array_spectrum(region, grid, edge)
-    if _is_constant(region) and not under_torch_func():  # a transform's tensors die with it
-        return torch.from_numpy(_kept_spectrum(region, grid, edge, inset))
+    if not under_torch_func():  # a transform's tensors die with it
+        with suppress(_VariableError):
+            return torch.from_numpy(_kept_spectrum(_Constant(_record(region), region), grid, edge, inset))
     return _shape_spectrum(region, grid, edge, inset)
 
 
@@ -76,8 +92,8 @@ def _shape_spectrum(shape: Shape, grid: Grid, edge: float, inset: float) -> Tens
 
 
 @lru_cache(8)
-def _kept_spectrum(shape: Shape, grid: Grid, edge: float, inset: float) -> np.ndarray:
-    return _shape_spectrum(shape, grid, edge, inset).numpy()
+def _kept_spectrum(constant: _Constant, grid: Grid, edge: float, inset: float) -> np.ndarray:
+    return _shape_spectrum(constant.shape, grid, edge, inset).numpy()
 
 
 def _array_spectrum(array: Tensor | np.ndarray, grid: Grid, edge: float) -> Tensor:
@@ -100,11 +116,14 @@ def _blurred(spectrum: Tensor, grid: Grid, widths: list[float], present: float) 
     return spectrum
 
 
-def _is_constant(value: Any) -> bool:
-    """Whether nothing in a shape can change or carry a gradient."""
+def _record(value: Any) -> Hashable:
+    """All that a shape holds, by value. Raises `_VariableError` for a gradient, or for an unknown object."""
     if dataclasses.is_dataclass(value):
-        is_frozen = isinstance(value, Hashable) and type(value).__hash__ is not object.__hash__
-        return is_frozen and all(map(_is_constant, vars(value).values()))
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, int | float)
+        return type(value), *map(_record, vars(value).values())
+    if isinstance(value, list | tuple):
+        return tuple(map(_record, value))
+    if isinstance(value, Tensor) and not is_tracked(value) and value.numel() <= MOST_RECORDED:
+        return value.shape, *value.flatten().tolist()
+    if isinstance(value, int | float):
+        return value
+    raise _VariableError

@@ -123,7 +123,7 @@ class Obstacle(Penalty):
         speed = as_positive(speed, "the speed").item()
         edge = min(sharpest_edges(grid))
         if not isinstance(region, Shape):  # it cannot be inset, so only the balanced permeability serves
-            edge = max(edge, min(sharpest_edges(Grid(region.shape, grid.length))))
+            edge = max(edge, min(sharpest_edges(Grid(np.shape(region), grid.length))))
             return cls(region, (edge / BALANCED_EDGE) ** 2 / viscosity, edge=edge, velocity=velocity)
         permeability = min((edge / BALANCED_EDGE) ** 2 / viscosity, EDGE_CROSSINGS * edge / speed)
         inset = wall_offset(edge, viscosity, permeability)
