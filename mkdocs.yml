@@ -44,6 +44,8 @@ nav:
   - Guides:
       - solver.md
       - flows.md
+      - obstacles.md
+      - particles.md
       - equations.md
       - closures.md
       - simulate.md

@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import commands, flows, interfaces, losses, networks, solver, studies
+from benchmarks import commands, cylinder, flows, interfaces, losses, networks, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.plots.trajectory import new_figure, save
@@ -86,6 +86,7 @@ SUITES = {
         "within 10%",
         lambda rows: max(abs(rows[0]["height off, %"]), abs(rows[0]["time off, %"])) < 10,
     ),
+    "cylinder": Suite(cylinder.cylinder, "within 5% on the finest grid", cylinder.meets_published),
 }
 
 
