@@ -19,7 +19,7 @@ def is_transformed() -> bool:
 
 def has_tangent(tensor: Tensor) -> bool:
     """Whether `tensor` carries a forward-mode derivative."""
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_tracked(tensor: Tensor) -> bool:

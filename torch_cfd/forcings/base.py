@@ -258,10 +258,11 @@ def total_source(forcings: Sequence[Forcing], equation: Forced, time: float, sta
 def summed(spectra: Sequence[Tensor], equation: Forced, like: Tensor) -> Tensor:
     """The sum of `spectra` of the first fields of `equation`, over all its fields, in the type of `like`."""
     ndim = equation.grid.ndim
+    fields = equation.fields
     parts = []
     for spectrum in spectra:
         part = spectrum.to(like)
-        missing = equation.fields - part.shape[-ndim - 1]
+        missing = fields - part.shape[-ndim - 1]
         parts.append(torch.nn.functional.pad(part, (0, 0) * ndim + (0, missing)) if missing else part)
     return sum(parts[1:], parts[0]) if parts else torch.zeros_like(like)
 
@@ -273,7 +274,8 @@ def _each(spectra: Sequence[Tensor], ndim: int) -> Blend:
 
 def flat_batch(equation: Forced, state: Tensor) -> Tensor:
     """`state` (..., field, *modes) of `equation` with exactly one batch dimension, which a closure expects."""
-    return state.reshape(-1, *state.shape[-equation.grid.ndim - 1 :])
+    own = equation.grid.ndim + 1
+    return state if state.ndim == own + 1 else state.reshape(-1, *state.shape[-own:])
 
 
 def in_precision_of(function: Any, field: Tensor) -> Tensor:

@@ -40,10 +40,10 @@ class Closure(Forcing):
             value = self.function(given)
             if value.shape != given.shape:
                 raise InputError(f"the closure returned the shape {tuple(value.shape)} for {tuple(given.shape)}")
-            return value.reshape(fields.shape)
+            return value if given.ndim == fields.ndim else value.unsqueeze(axis)
 
         spectrum = equation.grid.pointwise(source, flat_batch(equation, state), self.degree)
-        return equation.constrained(spectrum.reshape(state.shape))
+        return equation.constrained(spectrum if spectrum.shape == state.shape else spectrum.reshape(state.shape))
 
     def snapshot(self) -> Forcing | None:
         return frozen_copy(self, [self.function]) if isinstance(self.function, torch.nn.Module) else None

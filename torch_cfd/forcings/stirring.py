@@ -56,13 +56,21 @@ class RandomRing(NamedForcing):
         return self.blend(equation, np.array([time]), state).only_value(equation.grid.ndim)
 
     def blend(self, equation: Forced, times: np.ndarray, state: Tensor) -> Blend:
+        slots, shares = self.fading(times)
+        drawn = np.union1d(slots, slots + 1)
+        return Blend(self.patterns(equation, drawn), np.searchsorted(drawn, slots), shares)
+
+    def fading(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For `times` (...), the slot of the pattern that fades out, and the shares (..., 2) of it and the next."""
         slots, phases = np.divmod(times / self.correlation_time, 1)
         angles = math.pi / 2 * np.sin(math.pi / 2 * phases) ** 2
-        drawn = np.union1d(slots, slots + 1)
+        return slots, np.stack([np.cos(angles), np.sin(angles)], -1)
+
+    def patterns(self, equation: Forced, slots: np.ndarray) -> Tensor:
+        """The sources (stream, slot, field, *modes) of `equation` in these `slots`, which count correlation times."""
         size = (2 * self.injection_rate / self.correlation_time) ** 0.5 / _ENVELOPE_AREA
-        forces = size * self._forces(equation.grid, [int(slot) for slot in drawn])
-        spectra = equation.source_of_force(equation.grid.retain(forces))
-        return Blend(spectra, np.searchsorted(drawn, slots), np.stack([np.cos(angles), np.sin(angles)], -1))
+        forces = size * self._forces(equation.grid, [int(slot) for slot in slots])
+        return equation.source_of_force(equation.grid.retain(forces))
 
     def snapshot(self) -> Forcing:
         return self._rebuilt(streams=tuple(self.streams))

@@ -229,7 +229,7 @@ class Integrator:
         uninterrupted = max(1, MODE_STEPS_PER_CALL // state.numel())
         if self.autonomous:
             return uninterrupted, True
-        if sources.is_patterned:
+        if sources.patterns is not None:
             return min(uninterrupted, max(STEPS_PER_CHECKPOINT, PATTERNED_MODE_STEPS // state.numel())), True
         return min(uninterrupted, STEPS_PER_CHECKPOINT), False
 
@@ -304,7 +304,7 @@ class Integrator:
 
     @cached_property
     def _kernel_polynomial(self) -> Callable[[Tensor], Tensor]:
-        return cpu.evaluator(self.term, self._example)
+        return cpu.Evaluator(self.term, self._example)
 
     @cached_property
     def _shared_polynomial(self) -> Callable[[Tensor], Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd.derivatives import is_transformed
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import Forced, Forcing, summed
@@ -17,6 +18,7 @@ from torch_cfd.forcings.forms import Blend, Feedback
 from torch_cfd.forcings.stirring import RandomRing
 from torch_cfd.parameters import Samples, Selection, per_sample, rows
 from torch_cfd.stepping.drive import Drive
+from torch_cfd.stepping.patterns import Patterns
 
 
 class Varying(NamedTuple):
@@ -36,6 +38,7 @@ class Sources:
     Attributes:
         steady: The sum of the steady parts, (sample or 1, field, *modes), or None.
         timed: The parts that depend on time alone.
+        patterns: Serves the timed parts, if they are one `RandomRing` through which no derivative passes.
         feedback: A part that depends on the state and that the backends can apply, or None.
         closures: The other parts that depend on the state.
         coarsest_eps: The relative rounding error of the least precise varying part seen so far.
@@ -52,6 +55,7 @@ class Sources:
             self.closures.append(_OwnTerm(equation))
         self.steady = self._steady_sum()
         self.feedback = self._taken_feedback()
+        self.patterns = self._ring_patterns()
         self.coarsest_eps = 0.0
         self._whole_drive = Drive(None if self.steady is None else self.steady[:, None, None], feedback=self.feedback)
 
@@ -59,13 +63,6 @@ class Sources:
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Those of the steady parts and the feedback, through which derivatives may pass."""
         return self._whole_drive.tensors
-
-    @property
-    def is_patterned(self) -> bool:
-        """Whether all that depends on time is one blend of few spectra, through which no derivative passes."""
-        if len(self.timed) != 1 or type(self.timed[0]) is not RandomRing:
-            return False
-        return not any(isinstance(value, Tensor) for value in self.timed[0].parameters.values())
 
     def at(self, times: np.ndarray, timed: Sequence[Forcing]) -> Tensor:
         """The checked sum (sample or 1, time, field, *modes) of the `timed` parts at `times` (time,)."""
@@ -90,6 +87,8 @@ class Sources:
         steady = self.steady_drive(samples)
         if not timed:
             return steady
+        if self.patterns is not None and timed is self.timed and not is_transformed():
+            return replace(steady, blend=self.patterns.blend(times, samples))
         distinct, places = np.unique(times, return_inverse=True)
         spectra, first, shares = self._blend(timed, distinct, samples)
         places = places.reshape(times.shape)
@@ -130,19 +129,34 @@ class Sources:
         return blends[0]._replace(spectra=summed(spectra, self.equation, self.example))
 
     def _part_blend(self, part: Forcing, times: np.ndarray, samples: Samples) -> Blend:
-        batch_shape: Sequence[int] = self.batch_shape
-        if samples is not None and type(part) is RandomRing and len(part.streams) == math.prod(batch_shape):
-            part = part.select(samples, [len(part.streams)])  # the others' patterns need not be drawn
-            batch_shape = [len(samples)]
-            samples = None
         ndim = self.equation.grid.ndim
         blend = part.blend(self.equation, times, self.example)
-        blend = blend._replace(spectra=rows(per_sample(blend.spectra, ndim + 2, batch_shape, "the forcing"), samples))
+        spectra = per_sample(blend.spectra, ndim + 2, self.batch_shape, "the forcing")
+        blend = blend._replace(spectra=rows(spectra, samples))
         if not _is_finite(blend.spectra):
             _refuse(
                 next((time for time, at in zip(times, blend.values(ndim).unbind(1)) if not _is_finite(at)), times[0])
             )
         return blend
+
+    def _ring_patterns(self) -> Patterns | None:
+        ring = self.timed[0] if len(self.timed) == 1 else None
+        if type(ring) is not RandomRing or any(isinstance(value, Tensor) for value in ring.parameters.values()):
+            return None
+        streams = len(ring.streams)
+        if streams > 1 and self.batch_shape != (streams,):
+            return None
+        equation = self.equation
+        example = self.example
+
+        def draw(slots: np.ndarray, samples: Samples) -> Tensor:
+            own = ring if samples is None else ring.select(samples, [streams])
+            spectra = own.patterns(equation, slots)  # type: ignore[attr-defined]
+            if not _is_finite(spectra):
+                _refuse(slots[0] * ring.correlation_time)
+            return summed([spectra], equation, example)
+
+        return Patterns(ring, draw, streams * equation.fields * math.prod(equation.grid.spectral_shape))
 
     def _steady_sum(self) -> Tensor | None:
         equation = self.equation

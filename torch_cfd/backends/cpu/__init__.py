@@ -3,6 +3,7 @@
 docs/kernel.md has a diagram of its memory and a glossary of its terms.
 """
 
-from torch_cfd.backends.cpu.march import evaluator, march, supports
+from torch_cfd.backends.cpu.evaluation import Evaluator
+from torch_cfd.backends.cpu.march import march, supports
 
-__all__ = ["evaluator", "march", "supports"]
+__all__ = ["Evaluator", "march", "supports"]

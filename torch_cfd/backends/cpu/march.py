@@ -1,6 +1,5 @@
 """The fast path's one primitive, a run of time steps, with its adjoint and its tangent."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,14 +21,12 @@ from torch_cfd.derivatives import (
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.forms import Blend
 from torch_cfd.stepping.drive import Drive
-from torch_cfd.stepping.tableau import ONE, Pattern, Tableau
+from torch_cfd.stepping.tableau import Tableau
 
-_UNFORCED = Drive()
-_EVALUATION: Pattern = (((ONE,),), ((), (ONE,)))
-"""The table of a step that returns its only stage, N(u)."""
+UNFORCED = Drive()
 
 
-def supports(term: PolynomialTerm, state: Tensor, weights: Tensor | None = None, drive: Drive = _UNFORCED) -> bool:
+def supports(term: PolynomialTerm, state: Tensor, weights: Tensor | None = None, drive: Drive = UNFORCED) -> bool:
     """Whether `march` computes the values and every derivative of a run exactly. Plain torch takes all others.
 
     Args:
@@ -68,13 +65,6 @@ def march(term: PolynomialTerm, tableau: Tableau, state: Tensor, drive: Drive, s
     run = Run(term, tableau, steps, every, state.itemsize // 2)
     spectra = None if drive.blend is None else drive.blend.spectra
     return _March.apply(run, drive, state, tableau.weights, drive.table, spectra, *symbols)
-
-
-def evaluator(term: PolynomialTerm, like: Tensor) -> Callable[[Tensor], Tensor]:
-    """`term` as a function of states (sample, field, *modes) `like` this one, which `supports` must allow."""
-    unused_weights = torch.zeros((), dtype=like.dtype.to_real(), device="cpu")
-    tableau = Tableau(_EVALUATION, unused_weights.expand(1, 1, 1, *term.grid.spectral_shape))
-    return lambda state: march(term, tableau, state, _UNFORCED, 1, 1).squeeze(1)
 
 
 def _compiles(term: PolynomialTerm) -> bool:

@@ -51,13 +51,13 @@ class Run:
             forced_fields = self.term.wiring.fields
             arrays |= self._feedback_arrays(drive.feedback, state, arrays.get("forcing"))
         options = (forced_fields, *blended, drive.feedback is not None, tapes.get("sums") is not None)
-        return self._kernel(False, options)(state, self.steps, self.every, arrays)
+        return self.kernel(False, options)(state, self.steps, self.every, arrays)
 
     def backward(self, cotangent: Tensor, **tapes: Tensor | None) -> Tensor:
         """The adjoint run from `cotangent` (sample, field, *modes) in the L² product, with a `base` in its `tapes`."""
         options = (0, 0, 0, False, tapes.get("sums") is not None)
         arrays = {"weights": self._adjoint_weights(), **tapes}
-        return self._kernel(True, options)(cotangent, self.steps, self.steps, arrays).squeeze(1)
+        return self.kernel(True, options)(cotangent, self.steps, self.steps, arrays).squeeze(1)
 
     def weights(self) -> Tensor:
         """The weights, packed once, as (sample, 1, weight, entry, column, lead, part, lane)."""
@@ -84,8 +84,8 @@ class Run:
             kept.setdefault(layout, packed)
         return kept[layout]
 
-    def _kernel(self, is_adjoint: bool, options: tuple) -> Kernel:
-        """The `options` are the last attributes of its `KernelSpec`."""
+    def kernel(self, is_adjoint: bool = False, options: tuple = (0, 0, 0, False, False)) -> Kernel:
+        """That of the run or, if it `is_adjoint`, of its adjoint. The `options` end its `KernelSpec`."""
         wiring = self.term.wiring
         pattern = self.tableau.pattern
         weights = self.tableau.weights
