@@ -1,5 +1,7 @@
 """The presets with an obstacle, and obstacles in datasets."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,14 @@ def test_simulate_and_plot_report_the_forces(run):
         force = flow.forcings[0].force(flow, data.read(0)[-1])
         assert {"drag", "lift"} <= {panel.get_ylabel() for panel in plots.series(data).axes}
     assert list(map(float, table[-1].split()[-2:])) == pytest.approx(force.tolist(), rel=1e-3)
+
+
+def test_the_manuals_toml_file_replaces_the_presets_body(run):
+    page = (Path(__file__).parents[2] / "docs" / "obstacles.md").read_text("utf-8")
+    Path("wedge.toml").write_text(page.split("```toml")[1].split("```")[0], "utf-8")
+    run(f"torch-cfd simulate wedge.toml {TINY}")
+    with Dataset("runs/simulation.h5") as data:
+        assert [type(part.region) for part in data.equation().forcings] == [cfd.shapes.Polygon, cfd.shapes.Slab]
 
 
 def test_a_dataset_trains_and_refines(run):

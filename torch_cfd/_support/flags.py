@@ -66,12 +66,17 @@ def shown(value: Any) -> str:
 
 
 class ParameterFlag(argparse.Action):
-    """Collects an equation's own parameter in the dictionary `parameters`. Several words make a list."""
+    """Collects an equation's own parameter in the dictionary `parameters`. Several words make a list.
+
+    A table that is itself called `parameters` gives several, also one whose name is a setting's, such as `forcing`.
+    """
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
         values = [literal(word) for word in words]
         parameters = vars(namespace).setdefault("parameters", {})
-        parameters[self.dest] = values[0] if len(values) == 1 else values
+        value = values[0] if len(values) == 1 else values
+        is_table = self.dest == "parameters" and isinstance(value, dict)
+        parameters.update(value if is_table else {self.dest: value})
 
 
 def count_values(words: Sequence[str]) -> int:
