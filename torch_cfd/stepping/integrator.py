@@ -17,10 +17,10 @@ from torch_cfd.backends.cuda import Scheme, StepGraphs
 from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
+from torch_cfd.equations.fused import Fused
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.base import flat_batch
-from torch_cfd.forcings.obstacles.fused import Fused
 from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
 from torch_cfd.stepping.drive import Drive
