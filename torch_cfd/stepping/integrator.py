@@ -24,9 +24,9 @@ from torch_cfd.forcings.base import flat_batch
 from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
 from torch_cfd.stepping.drive import Drive
-from torch_cfd.stepping.exponentials import exponentials
+from torch_cfd.stepping.linear_part import decay_rates, exponential
 from torch_cfd.stepping.sources import Sources, Varying
-from torch_cfd.stepping.steppers import as_symbols, as_weight, stepper_named
+from torch_cfd.stepping.steppers import stepper_named
 from torch_cfd.stepping.tableau import RowSteps, Tableau
 from torch_cfd.stepping.tables import Tables
 
@@ -185,11 +185,7 @@ class Integrator:
         z = rows(self.linear, samples) * dt
         if z.shape[2:] != state.shape[2:]:
             z = self.equation.grid.holding(state).retain(z)
-        if self.coupled:
-            half = exponentials(as_weight(z, coupled=True)).half
-            factor = as_symbols(half * half)
-        else:
-            factor = torch.exp(z)
+        factor = exponential(z, self.coupled)
         factor = factor.to(state if factor.is_complex() else state.real)
         return applied(factor, self.coupled, state, self.equation.grid.ndim)
 
@@ -319,16 +315,6 @@ class Integrator:
 
     def _per_sample(self, symbols: Tensor) -> Tensor:
         return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")
-
-
-def decay_rates(linear: Tensor, coupled: bool) -> Tensor:
-    """−Re L for `linear` (sample, entry, ...). If it is `coupled`, the least of its eigenvalues', as one entry."""
-    linear = linear.detach()
-    if not coupled:
-        return -linear.real
-    size = math.isqrt(linear.shape[1])
-    matrices = linear.movedim(1, -1).unflatten(-1, (size, size))
-    return -torch.linalg.eigvals(matrices).real.amax(-1).unsqueeze(1)
 
 
 def quadratic_tendency(equation: Equation, state: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch_cfd.errors import BlowUpError
 from torch_cfd.forcings.obstacles.penalties import stiffness
 from torch_cfd.parameters import Samples, rows
-from torch_cfd.stepping.integrator import Integrator, decay_rates
+from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.linear_part import decay_rates
 
 FRACTIONS = np.linspace(0, 1, 17)[1:]
 """The modes that are examined, as fractions of the highest."""

@@ -104,12 +104,5 @@ class _March(torch.autograd.Function):
         found = gradients(
             run, state, drive_of(table, spectra), cotangent, wants_weights, wants_table, any(wants_symbols)
         )
-        return (
-            None,
-            None,
-            found.state,
-            found.weights,
-            found.table,
-            None,
-            *(found.symbols or [None] * len(wants_symbols)),
-        )
+        symbols = found.symbols or (None,) * len(wants_symbols)
+        return None, None, found.state, found.weights, found.table, None, *symbols
