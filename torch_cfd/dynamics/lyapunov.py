@@ -114,6 +114,15 @@ def lyapunov_spectrum(
 class _Bundle:
     """A `state` (field, *modes), and orthonormal `directions` (count, field, *modes) beside it."""
 
+    flow: Equation
+    state: Tensor
+    directions: Tensor
+    eps: float
+    tolerance: float
+    integrator: Integrator
+    stability: Stability
+    pacer: Pacer
+
     def __init__(self, flow: Equation, state: Tensor, count: int, seed: int, tolerance: float) -> None:
         freedoms = _degrees_of_freedom(flow)
         if not isinstance(count, Integral) or not 1 <= count <= freedoms:

@@ -119,7 +119,7 @@ def _blurred(spectrum: Tensor, grid: Grid, widths: list[float], present: float) 
 def _record(value: Any) -> Hashable:
     """All that a shape holds, by value. Raises `_VariableError` for a gradient, or for an unknown object."""
     if dataclasses.is_dataclass(value):
-        return type(value), *map(_record, vars(value).values())
+        return id(type(value)), *map(_record, vars(value).values())  # the cache keeps the class alive
     if isinstance(value, list | tuple):
         return tuple(map(_record, value))
     if isinstance(value, Tensor) and not is_tracked(value) and value.numel() <= MOST_RECORDED:
