@@ -78,7 +78,7 @@ SUITES = {
         lambda rows: all(row["seconds"] < 1 for row in rows if "help" in row["case"]),
     ),
     "memory": Suite(
-        commands.memory, "2 GB and 8 GB", lambda rows: rows[0]["peak MB"] < 2000 and rows[1]["peak MB"] < 8000
+        commands.memory, "2 GB and 4 GB", lambda rows: rows[0]["peak MB"] < 2000 and rows[1]["peak MB"] < 4000
     ),
     "convergence": Suite(studies.convergence),
     "taylor-green": Suite(
