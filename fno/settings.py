@@ -295,8 +295,8 @@ CARRIED_PRESETS: dict[str, dict[str, Any]] = {
     "forced-turbulence": {"windows": 3, "oversampling": 1},
     "decaying-turbulence": {"out_steps": 10, "epochs": 15, "windows": 1, "modes": 12, "latent_grid": 32, "retrace": 0},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
-    "fno-1e-3": _FNO_BENCHMARK | {"carry_step": 1, "oversampling": 1},
-    "fno-1e-4": _FNO_BENCHMARK | _FINE_FILAMENTS | {"oversampling": 1},
+    "fno-1e-3": _FNO_BENCHMARK | {"carry_step": 1, "oversampling": 1, "learning_rate": 4e-3},
+    "fno-1e-4": _FNO_BENCHMARK | _FINE_FILAMENTS | {"oversampling": 1, "windows": 2},
     "fno-1e-5": _FNO_BENCHMARK | _FINE_FILAMENTS,
 }
 """The presets on which an ST-FNO carries the field by default, with their own settings."""

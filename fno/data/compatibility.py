@@ -11,6 +11,7 @@ from fno.settings import CUSTOM, FOURIER_MODELS
 from torch_cfd._support.flags import shown
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
+from torch_cfd.runs.presets import PRESETS
 from torch_cfd.storage import Dataset
 
 TOLERANCE = 1e-4
@@ -101,6 +102,12 @@ def physics_differences(model: Forecaster, data: Dataset) -> list[str]:
     if then is None:
         return differences + _encoding_differences(model, data)
     return differences + _parameter_differences(then, now) + _forcing_differences(model, data, now)
+
+
+def holds_points(data: Dataset) -> bool:
+    """Whether the frames of `data` are point samples of a finer flow, as it says or as its preset's are."""
+    preset = PRESETS.get(data.attributes.get("preset", ""))
+    return bool(data.attributes.get("sampling", preset and preset.settings.sampling) == "points")
 
 
 def positional_encoding(data: Dataset) -> Tensor | None:

@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fno.data.compatibility import holds_points
 from fno.evaluation.subject import ModelLike, Subject, subject_of
 from fno.models import Forecaster
+from fno.models.points import at_points, containing
 from torch_cfd.closures import best_closure
 from torch_cfd.closures.solvers import ClosedSolver, Window, evolve
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import BlowUpError, InputError
-from torch_cfd.grid import Grid, smooth_size
+from torch_cfd.grid import smooth_size
 from torch_cfd.storage import Dataset
 
 COMPARED_SAMPLES = 8
@@ -125,7 +127,7 @@ def compare(
             for row, history in zip(subject.rows, histories)
         ]
         ours = _measured("the model", forecasts, windows)
-        points = dataset.attributes.get("sampling") == "points"
+        points = holds_points(dataset)
         plain = _plain_solvers(windows, points, ours)
         closed = None
         others = sorted(set(range(dataset.samples)) - set(subject.rows))
@@ -191,13 +193,11 @@ def _solver_forecast(solver: ClosedSolver, window: Window, points: bool) -> Call
     """The work of one forecast, whose frames are sampled as the data's are."""
     flow = window.flow
     own = flow.grid
-    strides = [math.ceil(computed / stored) if points else 1 for computed, stored in zip(solver.shape, own.shape)]
-    shown = Grid([stride * stored for stride, stored in zip(strides, own.shape)], own.length)
+    shown = containing(own, solver.shape) if points else own
     shown_flow = flow if shown == own else flow.on(shown)
     equation = solver.equation(flow)
     start = shown.resample(window.frames[0])
-    kept = (..., *(slice(None, None, stride) for stride in strides))
-    return lambda: evolve(equation, shown_flow, start, window.times[1:], solver.dt, window.times[0])[kept]
+    return lambda: at_points(evolve(equation, shown_flow, start, window.times[1:], solver.dt, window.times[0]), own)
 
 
 @torch.no_grad()

@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-import logging
 import math
+import warnings
 from typing import Self
 
 import numpy as np
@@ -13,13 +13,12 @@ from torch import Tensor
 from fno.models.damping import Damping
 from fno.models.motion import Motion
 from fno.models.output import SpectralOutput, spline_through
+from fno.models.points import at_points, containing
 from fno.models.scaling import CALIBRATION_BATCHES, Pairs, root_or_one
 from fno.models.stfno import STFNO, Encoded
 from fno.models.warping import Arrival, Warp
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid, smooth_size
-
-logger = logging.getLogger(__name__)
 
 DISPLACEMENT_UNIT = 2.0
 """Times the displacement that would explain a step's change. That estimate misses all motion along the contours."""
@@ -178,9 +177,7 @@ class CarryingSTFNO(STFNO):
 
     def _sampled(self, spectra: Tensor, grid: Grid) -> Tensor:
         """Frames on `grid`, sampled as the training data were."""
-        strides = [math.ceil(finer / points) for finer, points in zip(self._sampled_from(grid).shape, grid.shape)]
-        multiple = grid.resized([stride * points for stride, points in zip(strides, grid.shape)])
-        return multiple.to_physical(spectra)[(..., *(slice(None, None, stride) for stride in strides))]
+        return at_points(containing(grid, self._sampled_from(grid).shape).to_physical(spectra), grid)
 
     def _viscosities(self, last: Tensor) -> Tensor | None:
         """(batch or 1,), if the model takes them."""
@@ -188,8 +185,9 @@ class CarryingSTFNO(STFNO):
             return None
         viscosity = self.viscosity
         if viscosity is None:
-            viscosity = torch.tensor([self._middle_viscosity()])
-            logger.warning("the model runs at the viscosity %.3g; name the flow's with model.given(...)", viscosity)
+            middle = self._middle_viscosity()
+            warnings.warn(f"the model runs at the viscosity {middle:.3g}; pass the flow's to model.given", stacklevel=2)
+            viscosity = torch.tensor([middle])
         if not torch.compiler.is_exporting() and len(viscosity) not in (1, len(last)):
             raise InputError(f"the model was given {len(viscosity)} viscosities, for a batch of {len(last)}")
         return viscosity.to(self.added_size)

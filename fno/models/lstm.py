@@ -1,7 +1,9 @@
 """An LSTM on whole frames."""
 
 import math
+from contextlib import nullcontext
 
+import torch
 from torch import Tensor, nn
 
 from fno.models.stepwise import Stepwise
@@ -27,6 +29,9 @@ class LSTM(Stepwise):
 
     def change(self, frames: Tensor, out_steps: int) -> Tensor:
         """See `Stepwise.change`."""
-        hidden, _ = self.memory(frames.flatten(2))
+        # cuDNN keeps nothing for a gradient outside training.
+        needs_plain = frames.is_cuda and torch.is_grad_enabled() and not self.training
+        with torch.backends.cudnn.flags(enabled=False) if needs_plain else nullcontext():
+            hidden, _ = self.memory(frames.flatten(2))
         result: Tensor = self.project(hidden[:, -1])
         return result.unflatten(1, (out_steps, *frames.shape[2:]))

@@ -1,9 +1,10 @@
 """A user's own module as a `Forecaster`."""
 
+import copy
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,14 @@ class Wrapped(Forecaster):
     def checked_steps(self, out_steps: int | None) -> int:
         """See `Forecaster.checked_steps`."""
         return self._trained_steps(out_steps)
+
+    def given(self, viscosity: Tensor | float | None) -> Self:
+        """See `Forecaster.given`. It reaches one of our own models that is trained further."""
+        if not isinstance(self.module, Forecaster):
+            return self
+        twin = copy.copy(self)
+        twin._modules = {**self._modules, "module": self.module.given(viscosity)}
+        return twin
 
     def remember(self) -> None:
         """Let `known_forecaster` find this description from the bare module."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fno.data.compatibility import holds_points
 from fno.models import CarryingSTFNO
 from fno.models.scaling import root_or_one
 from fno.settings import (
@@ -97,7 +98,7 @@ def with_steps(settings: Training, given: dict[str, Any], neighbours: Tensor) ->
 
 def described(config: ModelConfig, data: Dataset) -> ModelConfig:
     """`config`, with how `data` were sampled and the range of their viscosities."""
-    config = config.but(points=data.attributes.get("sampling") == "points")
+    config = config.but(points=holds_points(data))
     viscosities = data.viscosities(range(data.samples))
     if viscosities is None or not 0 < viscosities.min() < viscosities.max():
         return config

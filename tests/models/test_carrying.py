@@ -13,7 +13,7 @@ import torch_cfd as cfd
 from data_gen import generate
 from fno.data.splits import split
 from fno.data.windows import TrainingWindows
-from fno.models import build
+from fno.models import Wrapped, build
 from fno.models.damping import Damping
 from fno.models.layers import ModeMixer
 from fno.models.warping import Arrival, Warp
@@ -173,7 +173,8 @@ def test_an_exported_model_takes_the_viscosity_and_any_batch(tmp_path):
             model.given(wrong)(frames)
 
 
-def test_each_sample_decays_at_its_own_viscosity(tmp_path, caplog):
+@pytest.mark.filterwarnings("error:the model runs at")
+def test_each_sample_decays_at_its_own_viscosity(tmp_path):
     data = generate("taylor-green", 4, tmp_path / "data.h5", resolution=16, grid=16, viscosity_max=0.1, frames=6)
     model = fno.train(data, tmp_path / "model", **QUICK).model
     assert fno.evaluate(model, data)["error"] < 1e-2
@@ -182,9 +183,10 @@ def test_each_sample_decays_at_its_own_viscosity(tmp_path, caplog):
         assert error(model.given(dataset.viscosities([3]))(frames[None, :2])[0], frames[2:]) < 1e-2
         (refined,) = finetune.refine(model, frames[None, :2], dataset.equation(3))
     assert error(refined.trajectory, frames[2:]) < 1e-5
-    assert "model.given" not in caplog.text
-    assert error(model(frames[None, :2])[0], frames[2:]) > 2e-2
-    assert "model.given" in caplog.text
+    with pytest.warns(match="model.given"):
+        assert error(model(frames[None, :2])[0], frames[2:]) > 2e-2
+    wrapped = Wrapped(model.config, model)  # as when it is trained further
+    assert error(wrapped.given(0.05)(frames[None, :2]), model.given(0.05)(frames[None, :2])) < 1e-5
 
 
 def test_it_learns_turbulence_keeps_the_mean_and_resumes_exactly(dataset, tmp_path):
