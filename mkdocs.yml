@@ -58,6 +58,7 @@ nav:
       - clusters.md
   - Results:
       - results.md
+      - fno-benchmark.md
       - bsp-results.md
       - speed.md
   - Reference:
