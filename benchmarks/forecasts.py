@@ -43,18 +43,31 @@ class Case:
         target: The error that we hold ourselves to.
         training_data: Where the training data's settings differ from the preset's.
         test_data: The same for the test data.
+        training: Where training differs from the preset's defaults.
     """
 
     published: float | None
     target: float
     training_data: dict[str, Any] = field(default_factory=dict)
     test_data: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
 
 
 CASES = {
     "fno-1e-5": Case(0.0719, 0.045, training_data={"grid": 128, "dealias": "3/2"}),
     "fno-1e-4": Case(0.1559, 0.075, training_data={"grid": 64}),
-    "fno-1e-3": Case(0.0086, 0.0086),
+    "fno-1e-3": Case(
+        0.0086,
+        0.0086,
+        training={
+            "carry_step": 1,
+            "oversampling": 1,
+            "width": 24,
+            "windows": 3,
+            "learning_rate": 4e-3,
+            "loss": "h-0.5",
+        },
+    ),
     "forced-turbulence": Case(1.02e-2, 5e-3, test_data={"frames": 50}),
     "decaying-turbulence": Case(None, 0.05, test_data={"frames": 20}),
     "taylor-green": Case(0.194, 0.19),
@@ -89,7 +102,7 @@ def fno_paper_row(name: str, folder: Path, columns: list[str]) -> dict[str, floa
     split = {"held_out": 0, "validation": VALIDATION_SAMPLES}
 
     def ours() -> dict[str, float]:
-        model, minutes = _trained(data(), folder / "model", **split)
+        model, minutes = _trained(data(), folder / "model", **split, **case.training)
         return {"ST-FNO": fno.evaluate(model, test())["all_frames_error"], "minutes": minutes}
 
     def peer() -> dict[str, float]:
