@@ -47,6 +47,9 @@ GRID_SHARE = 0.03
 """The ladder ends where the grid's error is below this share of the misfit."""
 STEP_SHARE = 0.003
 """The time steps' error over an interval, as a share of the misfit."""
+NO_FIT_ALLOWANCE = 20.0
+FIRST_MISFIT = 1e-2
+"""The first sweep's steps are chosen for at most this misfit."""
 COARSER_WINS = 0.95
 """Of two grids the finer is taken, unless the coarser has at most this share of its misfit."""
 OWN_GRID_LOSES = 0.99
@@ -151,7 +154,9 @@ class _Search:
     def first_sweep(self, misfit: float) -> Sweep:
         observations = self.observations
         grid = self.flow.grid if self.options.fine_grid is None else self._stated_grid(self.options.fine_grid)
-        level = self._level(grid, observations.spectra[-1], min(misfit, 1e-2))
+        # Nearly exact frames will not be fitted any closer, so their sweep can take longer steps.
+        expected = NO_FIT_ALLOWANCE * misfit if misfit < NEARLY_EXACT else min(misfit, FIRST_MISFIT)
+        level = self._level(grid, observations.spectra[-1], expected)
         points = self.options.sampling == "points" or (not observations.tests and self._may_be_points())
         return Sweep(observations, level, Sampling(observations.grid, points), observations.spectra[0])
 
