@@ -21,6 +21,7 @@ import finetune
 import fno
 from data_gen import generate
 from finetune.pipeline.experiments import EXPERIMENTS
+from fno.settings import CARRIED_PRESETS
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.storage import Dataset
@@ -55,7 +56,7 @@ class Case:
 
 CASES = {
     "fno-1e-5": Case(0.0719, 0.045, training_data={"grid": 128, "dealias": "3/2"}),
-    "fno-1e-4": Case(0.1559, 0.075, training_data={"grid": 64}),
+    "fno-1e-4": Case(0.1559, 0.075, training_data={"grid": 64}, training=CARRIED_PRESETS["fno-1e-5"]),
     "fno-1e-3": Case(
         0.0086,
         0.0086,

@@ -289,21 +289,19 @@ CARRYING_SIZES = {
     3: {"modes": 4, "latent_grid": 12, "batch_size": 1},
 }
 """By the number of dimensions."""
-_FINE_FILAMENTS: dict[str, Any] = {
-    "width": 24,
-    "carry_step": 0.5,
-    "retrace": 0,
-    "unroll": 3,
-    "windows": 3,
-    "learning_rate": 7e-3,
-    "loss": "h-0.5",
-}
 CARRIED_PRESETS: dict[str, dict[str, Any]] = {
     "forced-turbulence": {"windows": 3, "oversampling": 1},
     "decaying-turbulence": {"out_steps": 10, "epochs": 15, "windows": 1, "modes": 12, "latent_grid": 32, "retrace": 0},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
-    "fno-1e-4": _FINE_FILAMENTS | {"oversampling": 1, "windows": 2},
-    "fno-1e-5": _FINE_FILAMENTS,
+    "fno-1e-5": {
+        "width": 24,
+        "carry_step": 0.5,
+        "retrace": 0,
+        "unroll": 3,
+        "windows": 3,
+        "learning_rate": 7e-3,
+        "loss": "h-0.5",
+    },
 }
 """The presets on which an ST-FNO carries the field by default, with their own settings."""
 
