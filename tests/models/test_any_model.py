@@ -194,8 +194,8 @@ def test_the_last_layer_takes_a_bias_in_any_dimension(shape):
 def test_the_residual_vanishes_only_on_the_true_trajectory(run, flags):
     run(f"data-gen decaying-turbulence --grid 16 --resolution 16 --samples 2 --warmup 0 --frames 5 {flags}")
     with Dataset("runs/data.h5") as data:
-        windows = [Window(0, 0, 0.0), Window(1, 1, 0.0)]
-        frames = torch.stack([data.read(row, start + 1, start + 4) for row, start, _ in windows])[:, :, None]
+        windows = [Window(0, 0, 0.0, 4), Window(1, 1, 0.0, 4)]
+        frames = torch.stack([data.read(row, start + 1, start + 4) for row, start, *_ in windows])[:, :, None]
         defects = Defects(data)
         change = frames.diff(dim=1).norm()
         assert defects(frames, windows, 1).norm() < 2e-3 * change
