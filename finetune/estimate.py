@@ -149,7 +149,8 @@ class Ladder:
             if fixed or (error <= allowed).all():
                 return level, error
             coarser = (level.grid, forecast)
-            level, forecast = finer, finer_forecast
+            level = finer
+            forecast = finer_forecast
         return level, self._extrapolated(level, forecast, *coarser)
 
     def _forecast(self, level: Level) -> Tensor:
