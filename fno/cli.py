@@ -168,20 +168,26 @@ def _evaluate(options: Namespace) -> None:
 def _compare(options: Namespace, device: Any) -> None:
     from fno.evaluation import verdict
     from fno.evaluation.baseline import compare
+    from fno.io.model_files import fingerprint
     from torch_cfd._support import cluster
+    from torch_cfd._support.jobs import Job
 
     if not cluster.is_leader():
         return
     out = options.out or RUNS / "evaluation"
-    verdict.require_free(out, options.overwrite)
     folder, factory = chosen_model(options)
+    job = Job({"model": fingerprint(folder), "data": str(options.data.resolve()), "samples": options.samples})
+    is_free = verdict.is_free(out, job, options.overwrite)
     try:
         comparison = compare(folder, options.data, samples=options.samples, device=device, factory=factory)
     except InputError as error:
         logger.info("There is no solver to compare with: %s", error)
         return
     print(f"\n{verdict.describe(comparison)}")
-    verdict.write(comparison, out)
+    if not is_free:
+        logger.warning("%s holds another evaluation, which stays. Choose another --out, or pass --overwrite.", out)
+        return
+    verdict.write(comparison, out, job)
     logger.info("The numbers and the figure are in %s.", out)
 
 

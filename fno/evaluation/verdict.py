@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from fno.evaluation.baseline import Comparison
 from torch_cfd._support.files import exclusive, replacing, require_writable
+from torch_cfd._support.jobs import Job
 from torch_cfd.plots import new_figure, save
 
 NUMBERS = "error-against-time.json"
@@ -45,23 +46,35 @@ def describe(comparison: Comparison) -> str:
     return "\n".join(lines)
 
 
-def require_free(folder: Path, overwrite: bool) -> None:
-    """Refuse a `folder` whose files of these names are not an earlier evaluation's, unless told to `overwrite`."""
+def is_free(folder: Path, job: Job, overwrite: bool) -> bool:
+    """Whether the comparison `job` may be written into `folder`, which it may not over another evaluation's.
+
+    Args:
+        folder: Where it would go.
+        job: Its model and data.
+        overwrite: Whether the user asked to replace what is there.
+
+    Raises:
+        InputError: The folder has files of these names that are no evaluation's.
+    """
     try:
-        is_ours = json.loads((folder / NUMBERS).read_bytes())["written by"] == WRITER
+        stored = json.loads((folder / NUMBERS).read_bytes())
+        earlier = stored["job"] if stored["written by"] == WRITER else None
     except (OSError, ValueError, KeyError, TypeError):
-        is_ours = False
+        earlier = None
     for name in (NUMBERS, FIGURE):
-        require_writable(folder / name, overwrite or is_ours)
+        require_writable(folder / name, overwrite or earlier is not None)
+    return overwrite or earlier is None or job.matches(earlier)
 
 
-def write(comparison: Comparison, folder: Path) -> None:
-    """Save the numbers and the figure of a `comparison` in `folder`."""
+def write(comparison: Comparison, folder: Path, job: Job) -> None:
+    """Save the numbers and the figure of a `comparison` in `folder`, with the `job` that made it."""
     points = [comparison.model, *comparison.plain, *filter(None, [comparison.closed])]
     records = [point._asdict() | {"error": point.error if math.isfinite(point.error) else None} for point in points]
     with exclusive(folder / FIGURE):
         with replacing(folder / NUMBERS) as temporary:
-            temporary.write_text(json.dumps({"written by": WRITER, "points": records}, indent=1) + "\n")
+            numbers = {"written by": WRITER, "job": job.settings, "points": records}
+            temporary.write_text(json.dumps(numbers, indent=1) + "\n")
         save(_figure(comparison), folder / FIGURE)
 
 

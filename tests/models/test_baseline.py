@@ -75,6 +75,9 @@ def test_evaluate_draws_the_baseline_and_spares_other_files(run, dataset, model_
     model, *solvers = json.loads(numbers.read_text())["points"]
     assert min(solver["error"] for solver in solvers) < model["error"]
     assert numbers.with_suffix(".png").stat().st_size
+    first = numbers.read_text()
+    assert "another evaluation, which stays" in run("fno evaluate --samples 2 --model", model_folder, dataset)
+    assert numbers.read_text() == first
     numbers.write_text("mine")
     assert "--overwrite" in run("fno evaluate", *arguments, status=1)
     assert numbers.read_text() == "mine"
