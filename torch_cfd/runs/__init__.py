@@ -1,0 +1,1 @@
+"""Simulations that are described by settings and recorded in a file."""
