@@ -111,3 +111,9 @@ class Tableau:
 def summands(row: Row) -> list[tuple[int, int]]:
     """The pairs (weight, column) of a row, with the unweighted ones last."""
     return sorted(((index, column) for column, entry in enumerate(row) for index in entry), reverse=True)
+
+
+def mirrored(pattern: Pattern) -> Pattern:
+    """The adjoint of a step is a step with the table mirrored in its anti-diagonal."""
+    last = len(pattern) - 1
+    return tuple(tuple(pattern[last - j][last - i] for j in range(i + 1)) for i in range(last + 1))

@@ -7,10 +7,11 @@ transform of the whole line: Bailey's four-step algorithm.
 
 from torch_cfd.backends.cpu import fft
 from torch_cfd.backends.cpu.layout import Layout
-from torch_cfd.backends.cpu.pointwise import Pair, multiplier, pairings
+from torch_cfd.backends.cpu.pointwise import multiplier
 from torch_cfd.backends.cpu.simd import Array, Complex, Function, Module, Value
 from torch_cfd.backends.cpu.spec import KernelSpec
 from torch_cfd.backends.cpu.tiles import transposed_items
+from torch_cfd.backends.pairs import Pair, pairings
 
 
 def line_function(module: Module, spec: KernelSpec) -> Function:

@@ -1,15 +1,12 @@
 """Kernel code for the products at a point. Two real factors a and b travel as a + ib, and so do two products."""
 
 import operator
-from collections.abc import Hashable, Sequence
 from functools import reduce
 
 from torch_cfd.backends.cpu.fft import Pointwise
 from torch_cfd.backends.cpu.simd import Complex, Function, Value
-from torch_cfd.equations.wiring import Monomial, Wiring, size_classes
-
-Pair = tuple[int, ...]
-"""The one or two factors, or products, that share a complex line."""
+from torch_cfd.backends.pairs import pairings
+from torch_cfd.equations.wiring import Monomial, Wiring
 
 
 def multiplier(code: Function, wiring: Wiring) -> Pointwise:
@@ -41,25 +38,3 @@ def _product(code: Function, wiring: Wiring, product: int, factors: dict[int, Va
 
     terms = [value(monomial) for monomial in sorted(wiring.monomials) if monomial.product == product]
     return reduce(operator.add, terms) if terms else code.constant(0.0)
-
-
-def pairings(wiring: Wiring) -> tuple[list[Pair], list[Pair]]:
-    """The factors and the products of `wiring` that share a complex line.
-
-    Partners leak rounding errors into each other, so they must be alike in size: factors of one kind, and products
-    of the same kinds of factors with similar coefficients.
-    """
-    descriptions = []
-    for product in range(wiring.products):
-        monomials = [monomial for monomial in wiring.monomials if monomial.product == product]
-        origin = {tuple(sorted(wiring.factor_kinds[index] for index in monomial.factors)) for monomial in monomials}
-        descriptions.append((origin, max((abs(monomial.coefficient) for monomial in monomials), default=0.0)))
-    return _paired(wiring.factor_kinds), _paired(size_classes(descriptions))
-
-
-def _paired(kinds: Sequence[Hashable]) -> list[Pair]:
-    pairs = []
-    for wanted in dict.fromkeys(kinds):
-        alike = [index for index, kind in enumerate(kinds) if kind == wanted]
-        pairs += [tuple(alike[start : start + 2]) for start in range(0, len(alike), 2)]
-    return pairs

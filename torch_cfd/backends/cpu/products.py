@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch_cfd.backends.cpu import fft
 from torch_cfd.backends.cpu.layout import PLANES_AT_ONCE, Layout
 from torch_cfd.backends.cpu.lines import line_function
-from torch_cfd.backends.cpu.pointwise import Pair, multiplier, pairings
+from torch_cfd.backends.cpu.pointwise import multiplier
 from torch_cfd.backends.cpu.simd import Array, Function, Module, Value
 from torch_cfd.backends.cpu.spec import KernelSpec
 from torch_cfd.backends.cpu.tiles import transposed
+from torch_cfd.backends.pairs import Pair, pairings
 
 
 class Transforms(NamedTuple):

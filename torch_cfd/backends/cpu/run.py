@@ -14,7 +14,7 @@ from torch_cfd.backends.cpu.spec import KernelSpec
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.forms import Blend, Feedback
 from torch_cfd.stepping.drive import Drive
-from torch_cfd.stepping.tableau import Pattern, Tableau
+from torch_cfd.stepping.tableau import Tableau, mirrored
 
 _kernels: WeakKeyDictionary[PolynomialTerm, dict[tuple, Kernel]] = WeakKeyDictionary()
 """Each term's kernels. Hashing a whole `KernelSpec` would take longer than a small step."""
@@ -94,7 +94,7 @@ class Run:
         kernels = _kernels.setdefault(self.term, {})
         kernel = kernels.get(key)
         if kernel is None:
-            shaping = (wiring.adjoint, _mirrored(pattern)) if is_adjoint else (wiring, pattern)
+            shaping = (wiring.adjoint, mirrored(pattern)) if is_adjoint else (wiring, pattern)
             kernel = kernels[key] = Kernel(KernelSpec(self.layout, *shaping, *options), self.symbols())
         return kernel
 
@@ -141,9 +141,3 @@ class Run:
             "amplified_places": torch.from_numpy((2 * layout.lanes * vector + lane).astype(np.int64)),
             "amplified_weights": feedback.weights.contiguous(),
         }
-
-
-def _mirrored(pattern: Pattern) -> Pattern:
-    """The adjoint of a step is a step with the table mirrored in its anti-diagonal."""
-    last = len(pattern) - 1
-    return tuple(tuple(pattern[last - j][last - i] for j in range(i + 1)) for i in range(last + 1))
