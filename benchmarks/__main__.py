@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import warnings
@@ -142,7 +141,6 @@ def main() -> int:
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", ResolutionWarning)  # small grids are timed on purpose
-    os.environ.setdefault("SPECTRAL_REFINER_FUSE", "1")
     options.out.mkdir(parents=True, exist_ok=True)
     missed = False
     with (

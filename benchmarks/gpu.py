@@ -13,8 +13,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 MINUTES = 9.5
 """For everything. A part that is still running then is stopped, and the report says so."""
-VARIABLES = {"SPECTRAL_REFINER_FUSE": "0", "TQDM_DISABLE": "1"}
-"""Fusing would spend the minutes on compiling."""
+VARIABLES = {"TQDM_DISABLE": "1"}
 TESTS = {
     "The solver's tests": ["tests/gpu/device_checks.py"],
     "Other tests": ["tests/solver", "tests/models", "tests/refinement", "-k", "cuda"],

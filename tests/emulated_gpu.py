@@ -1,11 +1,12 @@
 """A second device that computes on the CPU, and counts what would cost time on a GPU.
 
 It refuses operations that mix devices. Its graphs replay the recorded operations and no Python, and refuse transfers
-while they are captured. It does not stand for cuFFT, streams or the memory pools of real graphs. Registering it
-changes the whole process, so only `tests/gpu/device_checks.py` imports it.
+while they are captured. Triton's interpreter runs our kernels. It does not stand for cuFFT, streams or the memory
+pools of real graphs. Registering it changes the whole process, so only `tests/gpu/device_checks.py` imports it.
 """
 
 import contextlib
+import os
 from collections import Counter
 from unittest import mock
 
@@ -14,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from torch_cfd.backends.cuda import fused
+
+os.environ["TRITON_INTERPRET"] = "1"
 _setup_privateuseone_for_python_backend(rename="emulated")
 torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then reaches the device through `to`
 DEVICE = torch.device("emulated", 0)
@@ -98,6 +102,16 @@ def _goes_to_device(operation, args, kwargs, from_device):
     return isinstance(args[0], DeviceTensor) if operation is aten.copy_.default else from_device
 
 
+def _interpreted(name, samples, items, arrays, *constants, launch=fused._launch):
+    arguments = (name, samples, items, [None if array is None else array.held for array in arrays], *constants)
+    if _capturing:
+        _capturing[0].calls.append((launch, arguments, {}, None))
+        return
+    counts["launches"] += 1
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        launch(*arguments)
+
+
 class _Graph:
     def __init__(self):
         self.calls = []
@@ -109,7 +123,7 @@ class _Graph:
                 value = operation(*args, **kwargs)
                 if isinstance(result, torch.Tensor):
                     result.copy_(value)
-                else:
+                elif result is not None:
                     tree_map(torch.Tensor.copy_, result, value)
 
 
@@ -134,5 +148,10 @@ def emulating():
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
     }
-    with mock.patch.multiple(torch.cuda, **stand_ins), torch.autograd.set_multithreading_enabled(False), _Factories():
+    with (
+        mock.patch.multiple(torch.cuda, **stand_ins),
+        mock.patch.multiple(fused, _launch=_interpreted, _triton_works=lambda device: True),
+        torch.autograd.set_multithreading_enabled(False),
+        _Factories(),
+    ):
         yield

@@ -1,13 +1,18 @@
 """The solver on a second device: a GPU if there is one, and otherwise an emulated one, which also counts its costs."""
 
 import contextlib
+import importlib.util
 import math
+from unittest import mock
 
 import pytest
 import torch
+from drawn_equation import Drawn
 from helpers import error, noise
 
 import torch_cfd as cfd
+from torch_cfd.backends.cuda import fused
+from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
 
@@ -19,6 +24,7 @@ else:
     from emulated_gpu import DEVICE, counts, emulating
 
 needs_counts = pytest.mark.skipif(counts is None, reason="only the emulated device counts")
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is absent")
 GRID = cfd.Grid((8, 8))
 START = noise(3, 8, 8)
 FIELD = noise(8, 8, seed=1)
@@ -44,8 +50,11 @@ SOURCES = {
 
 
 @pytest.fixture(autouse=True)
-def device():
-    with emulating():
+def device(request):
+    """Interpreted kernels are slow, so the emulation has them only in the tests that are named for them."""
+    is_plain = "unfused" in request.node.name or (counts is not None and "kernels" not in request.node.name)
+    plain = mock.patch.object(fused, "_triton_works", lambda device: False)
+    with emulating(), plain if is_plain else contextlib.nullcontext():
         yield
 
 
@@ -75,6 +84,50 @@ def test_values_and_gradients_match_the_cpu(source):
     for value, reference in zip(with_gradients(source, DEVICE), expected):
         assert error(value.cpu(), reference) < 1e-11
     assert error(solved(source, START.to(DEVICE), 0.1, FIELD.to(DEVICE)).cpu(), expected[0]) < 1e-12
+
+
+KERNEL_CASES = {
+    "coupled waves": (lambda: Drawn(cfd.Grid((5, 6)), 2, True, True, [[0, 1, 2], [1], []], "linear", 0.2), "euler-cn"),
+    "own rates": (
+        lambda: Drawn(cfd.Grid((9,)), 2, False, True, [[0, 2]], "linear", torch.tensor([0.2, 0.3])),
+        "rk2-cn",
+    ),
+    "vorticity": (lambda: cfd.NavierStokes2D(cfd.Grid((8, 10), dealias="2/3"), 0.1, forcing=noise(8, 10)), "etdrk4"),
+    "3-D": (lambda: cfd.NavierStokes3D(cfd.Grid((4, 5, 6)), 0.1), "euler-cn"),
+    "leith": (lambda: cfd.NavierStokes2D(GRID, 0.1, closure=cfd.closures.Leith()), "euler-cn"),
+    "timed": (lambda: cfd.Burgers(cfd.Grid((300,)), 1e-3, forcing=lambda t: t * noise(300)), "rk2-cn"),
+    "power": (lambda: cfd.NavierStokes2D(GRID, 0.1, forcing=cfd.ConstantPower(0.5)), "rk2-cn"),
+}
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("case", "dtype"), [*((case, torch.float64) for case in KERNEL_CASES), ("leith", torch.float32)]
+)
+def test_the_kernels_give_values_gradients_and_tangents(case, dtype):
+    make, stepper = KERNEL_CASES[case]
+    flow = make()
+
+    def results(device, compiled):
+        state, direction = (flow.to_state(noise(2, *flow.field_shape, seed=seed, dtype=dtype)) for seed in (1, 2))
+        state = state.to(device).requires_grad_()
+        direction = direction.to(device)
+        integrator = Integrator(flow, state, stepper, compiled)
+        end = integrator.advance(state, 0.5, 0.01, 2)[:, 0]
+        (gradient,) = torch.autograd.grad(end, state, direction)
+        if integrator.has_closure:
+            return end, gradient
+        return end, gradient, integrator.advance_tangent(state, direction, 0.5, 0.01, 1)[1]
+
+    with mock.patch.object(fused, "_launch", wraps=fused._launch) as launch:
+        found = results(DEVICE, True)
+    assert launch.called
+    errors = [error(value.cpu(), reference) for value, reference in zip(found, results("cpu", False))]
+    assert max(errors) < 100 * torch.finfo(dtype).eps, errors
+
+
+def test_unfused_steps_match_the_cpu():
+    assert error(solved("ring", START.to(DEVICE), 0.1, FIELD).cpu(), solved("ring", START, 0.1, FIELD)) < 1e-12
 
 
 def test_second_derivatives_match_the_cpu():

@@ -1,7 +1,6 @@
 """Derivatives, and the compiled path against plain torch."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -12,9 +11,7 @@ from torch.autograd import forward_ad
 
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import jit
-from torch_cfd.backends.cuda import Scheme
 from torch_cfd.stepping import checkpoints
-from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
 
@@ -189,14 +186,3 @@ def test_tiny_cotangents_and_tangents_keep_their_precision(name):
             [tangent / size, torch.autograd.grad(result, initial, size * result, retain_graph=True)[0] / size]
         )
     assert max(error(tiny, usual) for usual, tiny in zip(*outcomes)) < 1e-13
-
-
-def test_the_step_that_cuda_captures_traces_as_one_graph(monkeypatch):
-    monkeypatch.setenv("SPECTRAL_REFINER_FUSE", "1")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    flow = EQUATIONS["2-D"](0.1, None)
-    state = flow.to_state(noise(2, 7, 8))
-    integrator = Integrator(flow, state)
-    tableau = integrator.stepper.tableau(integrator.linear, 0.01, state)
-    step = Scheme(flow.polynomial_term().in_torch(state), None, tableau.pattern).step_function()
-    assert error(step(state, tableau.weights, None, None), integrator.advance(state, 0.0, 0.01, 1)[:, 0]) < 1e-14

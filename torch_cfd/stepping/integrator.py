@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_cfd.backends import cpu
+from torch_cfd.backends import cpu, cuda
 from torch_cfd.backends.cuda import Scheme, StepGraphs
 from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.devices import on_host
@@ -86,7 +86,7 @@ class Integrator:
         self.has_closure = bool(self.sources.closures or self.sources.feedback)
         self._example = example
         self._graph_size = GraphSize()
-        self._step_graphs: StepGraphs | None = None
+        self._step_graphs: dict[PolynomialTerm, StepGraphs] = {}
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
         fused = Fused.of(equation, example) if compiled else None
         self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
@@ -133,7 +133,8 @@ class Integrator:
             return integrator.advance_rows(fused.extended(state), steps, samples)[:, :, :-1]
         tables = [self._tables.get(step, [sample]) for step, sample in zip(dt.tolist(), samples)]
         weights = torch.cat([table.weights for table in tables], 1)
-        return self._graphs(tables[0]).march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
+        graphs = self._graphs(self.term, tables[0])
+        return graphs.march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
 
     def begin_run(self) -> None:
         """Forget what earlier runs have shown, so that this one goes as it would on a new integrator."""
@@ -161,7 +162,8 @@ class Integrator:
             pair = (fused.extended(state), fused.extended(direction, is_direction=True))
             end, tangent = integrator.advance_tangent(*pair, time, dt, steps, samples)
             return end[:, :-1], tangent[:, :-1]
-        if not self.has_closure and self._kernel_serves(state):
+        is_fused = self._graphs_serve(state) and cuda.fuses(self.term.tangent, state.device)
+        if not self.has_closure and (is_fused or self._kernel_serves(state)):
             both = self._advance(self.term.tangent, torch.cat([state, direction], 1), time, dt, steps, steps, samples)
             end, tangent = both[:, 0].chunk(2, 1)
             return end, tangent
@@ -271,7 +273,8 @@ class Integrator:
         if self.compiled and cpu.supports(self.term, state, block.tableau.weights, drive):
             return cpu.march(block.term, block.tableau, state, drive, block.steps, block.every)
         if self._graphs_serve(state):
-            return self._graphs(block.tableau).march(block.tableau.weights, state, drive, block.steps, block.every)
+            graphs = self._graphs(block.term, block.tableau)
+            return graphs.march(block.tableau.weights, state, drive, block.steps, block.every)
         return None
 
     def _kernel_serves(self, state: Tensor) -> bool:
@@ -307,11 +310,11 @@ class Integrator:
         with torch.set_grad_enabled(self.term.tracked):  # a trial step under no_grad may be the first to need it
             return self.term.in_torch(self._example)
 
-    def _graphs(self, tableau: Tableau) -> StepGraphs:
-        if self._step_graphs is None:
-            scheme = Scheme(self._shared_polynomial, self.sources.feedback, tableau.pattern, tableau.coupled)
-            self._step_graphs = StepGraphs(scheme, math.prod(self.sources.batch_shape))
-        return self._step_graphs
+    def _graphs(self, term: PolynomialTerm, tableau: Tableau) -> StepGraphs:
+        if term not in self._step_graphs:
+            scheme = Scheme(term, self._example.detach(), self.sources.feedback, tableau.pattern, tableau.coupled)
+            self._step_graphs[term] = StepGraphs(scheme, math.prod(self.sources.batch_shape))
+        return self._step_graphs[term]
 
     def _per_sample(self, symbols: Tensor) -> Tensor:
         return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")

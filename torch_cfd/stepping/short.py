@@ -19,7 +19,7 @@ from torch_cfd.stepping.resolution import BUILT_UP, UNRESOLVED_TAIL, TailWatch
 from torch_cfd.stepping.schedule import STEPS_PER_CHECK, SUSPECT_GROWTH, Block, BlowUpGuard, Times, steps_within
 
 MOST_MODES = 2**17
-"""In a batch. The steps of a larger one outweigh the checks."""
+"""In a batch on the CPU. The steps of a larger one outweigh the checks."""
 USUAL_SIZES = (1e-5, 1e5)
 USUAL_DURATIONS = (1e-12, 1e12)
 """Runs between these bounds are shown once, for each equation, to fit single precision."""
@@ -43,7 +43,9 @@ def short_run(
         The frames (sample, 1, field, *modes), and what `TailWatch.largest` gives for them.
     """
     duration = _duration(times, t0)
-    if duration is None or dt is None or not state.is_cpu or state.numel() > MOST_MODES or is_transformed():
+    if duration is None or dt is None or is_transformed():
+        return None
+    if state.is_cpu and state.numel() > MOST_MODES:
         return None
     steps = steps_within(duration, float(dt))
     weights = _power_weights(integrator, state)

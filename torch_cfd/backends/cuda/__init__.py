@@ -1,5 +1,7 @@
-"""The fast CUDA path: one step, captured as a graph and replayed without launch overhead."""
+"""The fast CUDA path: one step in a few fused kernels, captured as a graph and replayed without launch overhead."""
 
-from torch_cfd.backends.cuda.graphs import Scheme, StepGraphs
+from torch_cfd.backends.cuda.fused import fuses
+from torch_cfd.backends.cuda.graphs import StepGraphs
+from torch_cfd.backends.cuda.scheme import Scheme
 
-__all__ = ["Scheme", "StepGraphs"]
+__all__ = ["Scheme", "StepGraphs", "fuses"]
