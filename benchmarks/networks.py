@@ -14,7 +14,7 @@ from benchmarks.harness import Bench, Row
 from fno.losses.objective import Objective
 from fno.models import Forecaster, build
 from fno.settings import ModelConfig, Training
-from fno.training.updates import new_optimizer, update
+from fno.training.updates import descend, find_gradients, new_optimizer
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError
@@ -63,7 +63,12 @@ def _network_rows(bench: Bench, label: str, size: int, batch: int, training: boo
 def _training_step(model: Forecaster, history: Tensor, future: Tensor) -> Callable[[], None]:
     optimizer = new_optimizer(model, Training())
     objective = Objective(model, Training(), [(history, future)])
-    return lambda: update(optimizer, objective(history, future, 0.5))
+
+    def step() -> None:
+        find_gradients(optimizer, objective(history, future, 0.5))
+        descend(optimizer)
+
+    return step
 
 
 def refinement(bench: Bench) -> Iterator[Row]:

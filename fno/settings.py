@@ -221,6 +221,14 @@ class Training(Architecture):
         """The frames that go in, and all that a rollout gives."""
         return self.in_steps + self.rollout * self.out_steps
 
+    def calls(self, position: float) -> int:
+        """The calls of the model in a rollout.
+
+        Args:
+            position: The share of the training that is done.
+        """
+        return self.rollout if self.penalty else min(self.rollout, 1 + int(position * self.rollout))
+
     def unrolled(self, position: float) -> int | None:
         """The frames that a carrying model is trained on, or None for its whole horizon.
 

@@ -151,6 +151,7 @@ def emulating():
     with (
         mock.patch.multiple(torch.cuda, **stand_ins),
         mock.patch.multiple(fused, _launch=_interpreted, _triton_works=lambda device: True),
+        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
         torch.autograd.set_multithreading_enabled(False),
         _Factories(),
     ):

@@ -16,16 +16,20 @@ from data_gen.generation import generate
 from fno.evaluation.figures import FIGURES, draw_rollouts
 from fno.evaluation.long_rollouts import LABELS, evaluate_rollout, log_spectrum_error, summary
 from fno.evaluation.measurement import Curves
-from fno.experiments import sines
+from fno.experiments import sines, wake
 from fno.experiments.studies import Study
 from fno.experiments.workers import in_parallel
 from fno.io.model_files import load
+from fno.models import Forecaster
 from fno.training.job import train
 from torch_cfd._support import cluster
 from torch_cfd._support.files import exclusive, replacing, require_writable
 from torch_cfd._support.progress import bars_hidden
 from torch_cfd.errors import InputError
 from torch_cfd.plots import new_figure, save
+
+EARLY_FRAMES = 10
+"""The BSP paper compares the airfoil's spectra over these."""
 
 
 class Run(NamedTuple):
@@ -110,6 +114,8 @@ def _fitted(place: _Place, run: Run, steps: int) -> list[float]:
 def _study(name: str, study: Study, place: _Place, seeds: int, jobs: int) -> tuple[Table, str]:
     data = place.folder / "data.h5"
     generate(study.settings, study.samples, data, device=place.device, overwrite=place.overwrite, preset=name)
+    if study.crop is not None:
+        data = wake.cropped(data, place.folder / "wake.h5", study.crop, study.settings.mean_flow, place.overwrite)
     variants = study.variants
     runs = [Run(label, seed) for seed in range(seeds) for label in variants if seed < variants[label].seeds]
     curves = in_parallel({run: partial(_trained, study, data, place, run) for run in runs}, jobs)
@@ -118,8 +124,9 @@ def _study(name: str, study: Study, place: _Place, seeds: int, jobs: int) -> tup
     baseline = next(iter(variants))
     table = {}
     for run in runs:
-        table[run] = _row(study, curves[run], curves[Run(baseline, run.seed)], baseline)
-        table[run]["training minutes"] = load(place.folder_of(run)).provenance["seconds"] / 60
+        model = load(place.folder_of(run))
+        table[run] = _row(study, model, curves[run], curves[Run(baseline, run.seed)], baseline)
+        table[run]["training minutes"] = model.provenance["seconds"] / 60
     last = curves[runs[-1]]
     numbers = summary(last)
     return table, (
@@ -129,13 +136,20 @@ def _study(name: str, study: Study, place: _Place, seeds: int, jobs: int) -> tup
     )
 
 
-def _row(study: Study, ours: Curves, theirs: Curves, baseline: str) -> dict[str, float]:
+def _row(study: Study, model: Forecaster, ours: Curves, theirs: Curves, baseline: str) -> dict[str, float]:
     numbers = summary(ours)
     row = {}
     for column in study.columns:
         if column == "shared":  # on the frames before either rollout blows up
             frames = np.minimum(ours["bounded"], theirs["bounded"])
             row[f"the same, over {baseline}'s"] = log_spectrum_error(ours, frames) / log_spectrum_error(theirs, frames)
+        elif column == "early":
+            frames = np.minimum(ours["bounded"], EARLY_FRAMES)
+            row[f"log-spectrum error, {EARLY_FRAMES} frames"] = log_spectrum_error(ours, frames)
+        elif column == "probe":
+            row["distance of the probe's PDF"] = ours["probe_distance"].item()
+        elif column == "weights":
+            row["million weights"] = sum(weight.numel() for weight in model.parameters()) / 1e6
         else:
             row[LABELS[column]] = numbers[column]
     return row
@@ -146,8 +160,9 @@ def _trained(study: Study, data: Path, place: _Place, run: Run) -> Curves:
     out.mkdir(exist_ok=True)
     settings: dict[str, Any] = study.training | study.variants[run.label].changes | {"seed": run.seed}
     with _logged_to(out / "log.txt"), bars_hidden():
-        train(data, out, device=place.device, overwrite=place.overwrite, **settings)
-        return evaluate_rollout(out, data, out, study.frames, device=place.device, overwrite=place.overwrite)
+        model = train(data, out, device=place.device, overwrite=place.overwrite, **settings).model
+        curves = evaluate_rollout(out, data, out, study.frames, device=place.device, overwrite=place.overwrite)
+    return curves if study.crop is None else curves | wake.probed(model, data, study.crop.probe, study.frames)
 
 
 @contextmanager

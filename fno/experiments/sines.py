@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fno.losses.fields import FourierLoss
 from fno.losses.objective import FFT_CUTOFF
 from fno.models import seeded
-from fno.training.updates import update
+from fno.training.updates import descend, find_gradients
 
 POINTS = 200
 WIDTH = 256
@@ -80,7 +80,8 @@ def fit(label: str, seed: int, steps: int, device: torch.device) -> list[float]:
         if step % max(1, steps // RECORDS) == 0:
             errors.append(error.item())
         loss = error + mu * term(prediction, target) if term else error
-        update(optimizer, loss, min(1, (1 - step / steps) / COOL_DOWN))
+        find_gradients(optimizer, loss)
+        descend(optimizer, min(1, (1 - step / steps) / COOL_DOWN))
     return errors
 
 

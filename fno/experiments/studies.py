@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch_cfd.runs.presets import PRESETS
 from torch_cfd.runs.settings import RunSettings
+from torch_cfd.runs.wakes import FAST_AIRFOIL
 
 
 class Variant(NamedTuple):
@@ -12,6 +13,18 @@ class Variant(NamedTuple):
 
     changes: dict[str, Any]
     seeds: int = 3
+
+
+class Crop(NamedTuple):
+    """A window of one long run: its first point `corner`, its `shape`, and the point of a `probe` within it.
+
+    The run is cut in time into this many `pieces`, which serve as trajectories.
+    """
+
+    corner: tuple[int, int]
+    shape: tuple[int, int]
+    probe: tuple[int, int]
+    pieces: int
 
 
 @dataclass(frozen=True)
@@ -24,7 +37,9 @@ class Study:
         training: The settings that all variants share.
         variants: By label. The first is the baseline of the others.
         frames: The length of a rollout.
-        columns: The table's: names from `LABELS`, or "shared" for the log-spectrum error over the baseline's.
+        columns: The table's: names from `LABELS`, or "shared" for the log-spectrum error over the baseline's, "early"
+            for that of the first frames, "probe" or "weights".
+        crop: Train on this window of the dataset, which then is not periodic.
     """
 
     settings: RunSettings
@@ -33,9 +48,11 @@ class Study:
     variants: dict[str, Variant]
     frames: int
     columns: tuple[str, ...]
+    crop: Crop | None = None
 
 
 _MSE = {"loss": "mse"}
+_BALANCED = {"loss": "mse+bsp"}
 _BSP = {"loss": "mse+bsp", "bsp_power": 2, "mu": 0.02}
 
 
@@ -69,7 +86,8 @@ _KOLMOGOROV = Study(
     },
     variants={
         "MSE": Variant(_MSE),
-        "BSP": Variant(_BSP | {"learning_rate": 4e-3}),
+        "BSP": Variant(_BALANCED),
+        "BSP, mu 0.02": Variant(_BSP | {"learning_rate": 4e-3}),
         "MMD": Variant({"loss": "mse+mmd"}, seeds=1),
         "Sobolev": Variant({"loss": "mse+sobolev"}, seeds=1),
         "neural ODE": Variant({"model": "node"}, seeds=1),
@@ -81,6 +99,7 @@ _KOLMOGOROV = Study(
         "one_step_error",
         "log_spectrum_error",
         "shared",
+        "relative_spectrum_error",
         "late_autocorrelation",
         "total_variation",
     ),
@@ -101,7 +120,7 @@ _ISOTROPIC = Study(
         "held_out": 2,
         "validation": 1,
     },
-    variants={"MSE": Variant(_MSE, seeds=1), "BSP": Variant(_BSP | {"mu": 0.01}, seeds=1)},
+    variants={"MSE": Variant(_MSE), "BSP": Variant(_BALANCED), "BSP, mu 0.01": Variant(_BSP | {"mu": 0.01})},
     frames=30,
     columns=(
         "bounded_frames",
@@ -112,6 +131,22 @@ _ISOTROPIC = Study(
         "total_variation",
     ),
 )
+_UNET = {"model": "unet", "width": 32, "learning_rate": 2e-3}
+_CVIT = {"model": "cvit", "loss": "mse"}
+_AIRFOIL = Study(
+    settings=FAST_AIRFOIL.but(resolution=(800, 300), spacing=0.025, frames=960),
+    samples=1,
+    crop=Crop(corner=(310, 40), shape=(400, 200), probe=(130, 105), pieces=16),
+    training={"rollout": 5, "batch_size": 1, "epochs": 8, "held_out": 4, "validation": 1},
+    variants={
+        "UNet, MSE": Variant(_UNET | _MSE),
+        "UNet, BSP": Variant(_UNET | _BALANCED),
+        "small CViT": Variant(_CVIT, seeds=1),
+    },
+    frames=59,
+    columns=("weights", "bounded_frames", "one_step_error", "early", "log_spectrum_error", "probe"),
+)
+_PAPER_CVIT = Variant(_CVIT | {"width": 512, "layers": 11, "learning_rate": 5e-4}, seeds=1)
 
 
 def _paper_size(study: Study, preset: str, **training: Any) -> Study:
@@ -127,6 +162,7 @@ STUDIES = {
             _KOLMOGOROV, "kolmogorov", width=64, layers=4, batch_size=32, learning_rate=1e-3, epochs=400
         ),
     },
+    "airfoil": {"small": _AIRFOIL, "paper": replace(_AIRFOIL, variants=_AIRFOIL.variants | {"CViT": _PAPER_CVIT})},
     "isotropic-turbulence": {
         "small": _ISOTROPIC,
         "paper": _paper_size(

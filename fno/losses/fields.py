@@ -103,7 +103,7 @@ class MMDLoss(nn.Module):
         products = fields @ fields.T / fields.shape[1]
         squared = products.diagonal()[:, None] + products.diagonal() - 2 * products
         kernel = torch.stack([a**2 / (a**2 + squared) for a in self.widths]).sum(0)
-        signs = fields.new_tensor([1, -1]).repeat_interleave(len(target)) / len(target)
+        signs = torch.tensor([1, -1]).to(fields).repeat_interleave(len(target)) / len(target)
         return (signs @ kernel @ signs).to(prediction.dtype)
 
 

@@ -14,7 +14,7 @@ from fno.losses.residual import Defects
 from fno.models.base import Forecaster
 from fno.models.carrying import CarryingSTFNO
 from fno.models.scaling import CALIBRATION_BATCHES, Pairs, root_or_one
-from fno.settings import SOBOLEV_ORDERS, Training
+from fno.settings import CUSTOM, SOBOLEV_ORDERS, Training
 from torch_cfd.errors import InputError
 
 FFT_CUTOFF = 0.25
@@ -22,6 +22,8 @@ FFT_CUTOFF = 0.25
 SEGMENT_CALLS = 2
 """Multi-step-penalty training restarts the rollout after this many calls."""
 FIRST_PENALTY = 0.1
+UNCAPTURED_MODELS = (CUSTOM, "node", "mp-node")
+"""torchdiffeq reads its times back from the device."""
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 SCALED_LOSSES: dict[str, Loss] = {
@@ -74,6 +76,12 @@ class Objective(nn.Module):
         squares = torch.stack([history.double().square().movedim(2, 0).flatten(1).mean(1) for history in histories])
         self.register_buffer("unit", root_or_one(squares.mean(0)).view(-1, *[1] * model.config.ndim).float())
 
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether it runs only our own code, never waits for a GPU, and depends only on the frames and the calls."""
+        reads_more = self.defects is not None or self.viscosities is not None or self.settings.penalty is not None
+        return not (reads_more or self.functions or self.settings.model in UNCAPTURED_MODELS)
+
     def forward(self, history: Tensor, future: Tensor, position: float, windows: Sequence[Window] = ()) -> Tensor:
         """The loss of one batch.
 
@@ -84,7 +92,7 @@ class Objective(nn.Module):
             windows: Where the batch comes from, for the residual.
         """
         settings = self.settings
-        calls = settings.rollout if settings.penalty else min(settings.rollout, 1 + int(position * settings.rollout))
+        calls = settings.calls(position)
         model = self.model.given(None if self.viscosities is None else self.viscosities[[w.row for w in windows]])
         losses = []
         for call in range(calls):

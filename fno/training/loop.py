@@ -1,22 +1,25 @@
 """The training loop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fno.data.windows import TrainingWindows
+from fno.data.windows import TrainingWindows, Window
 from fno.evaluation.scores import forecast_errors
 from fno.losses.objective import Loss, Objective
 from fno.losses.residual import Defects
 from fno.models import Wrapped, seeded
+from fno.training.captured import CapturedPasses
 from fno.training.checkpoint import Progress
 from fno.training.recipes import Plan
-from fno.training.updates import new_optimizer, one_cycle, update
+from fno.training.updates import descend, find_gradients, new_optimizer, one_cycle
 from torch_cfd._support import cluster
 from torch_cfd._support.progress import progress as progress_bar
 from torch_cfd.errors import ReportedError
@@ -25,6 +28,17 @@ from torch_cfd.storage import Dataset
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 120
+
+
+class _Share(NamedTuple):
+    """One process's part of the batch of a `step`. With no share it still takes part, with the `weight` 0."""
+
+    step: int
+    windows: list[Window]
+    weight: int
+    batch_size: int
+    history: Tensor
+    future: Tensor
 
 
 class Loop:
@@ -51,6 +65,10 @@ class Loop:
         self.objective = Objective(self.model, self.settings, self.windows, functions, defects, viscosities).to(device)
         self.optimizer = new_optimizer(self.model, self.settings)
         self.steps = self.windows.steps_per_epoch * self.settings.epochs
+        self._next: _Share | None = None
+        self._captured = None
+        if torch.empty(0, device=device).is_cuda and cluster.size() == 1 and self.objective.can_be_captured:
+            self._captured = CapturedPasses(self.optimizer.param_groups[0]["params"], device)
 
     def run(
         self, progress: Progress, last_epoch: int, checkpoint: Callable[[], None], after_epoch: Callable[[], None]
@@ -97,21 +115,36 @@ class Loop:
 
     def _step(self, objective: nn.Module, step: int) -> float:
         """One update. Returns the loss summed over the whole batch."""
-        batch = self.windows.batch(step)
-        mine = batch[cluster.rank() :: cluster.size()]
-        shown = mine or batch[:1]  # a process with no share still takes part, with the weight 0
-        history, future = self.windows.read(shown)
+        share = self._next if self._next is not None and self._next.step == step else self._share(step)
         position = (step + 0.5) / self.steps
-        with self._random_numbers(step):
-            total = objective(history.to(self.device), future.to(self.device), position, shown) * len(mine)
+
+        def passes(history: Tensor, future: Tensor) -> Tensor:
+            total: Tensor = objective(history, future, position, share.windows) * share.weight
             # DistributedDataParallel averages over processes, whose shares of a batch may differ.
-            update(self.optimizer, total * (cluster.size() / len(batch)), one_cycle(position), self.settings.clip)
-        total = total.detach()
+            find_gradients(self.optimizer, total * (cluster.size() / share.batch_size), self.settings.clip)
+            return total.detach()
+
+        frames = (share.history.to(self.device), share.future.to(self.device))
+        with self._random_numbers(step):
+            if self._captured is None:
+                total = passes(*frames)
+            else:
+                total = self._captured.run(passes, self.settings.calls(position), *frames)
+        if step + 1 < self.steps:
+            self._next = self._share(step + 1)  # a GPU works meanwhile
+        descend(self.optimizer, one_cycle(position))
         if cluster.size() > 1:
             torch.distributed.all_reduce(total)
-        if not total.isfinite():
+        loss = float(total)
+        if not math.isfinite(loss):
             raise ReportedError(f"the loss is not finite at step {step}. Lower --learning-rate, and pass --overwrite.")
-        return float(total)
+        return loss
+
+    def _share(self, step: int) -> _Share:
+        batch = self.windows.batch(step)
+        mine = batch[cluster.rank() :: cluster.size()]
+        shown = mine or batch[:1]
+        return _Share(step, shown, len(mine), len(batch), *self.windows.read(shown))
 
     def _random_numbers(self, step: int) -> AbstractContextManager[None]:
         """A user's code may draw some, as dropout does. They follow from the step, so that a resumed run is equal."""

@@ -29,13 +29,12 @@ def new_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer
     return torch.optim.AdamW(weights, settings.learning_rate, BETAS, weight_decay=settings.weight_decay, fused=is_real)
 
 
-def update(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float = 1.0, clip: float | None = None) -> None:
-    """Take one step down a loss.
+def find_gradients(optimizer: torch.optim.Optimizer, loss: Tensor, clip: float | None = None) -> None:
+    """Give the weights the gradients of a loss.
 
     Args:
         optimizer: With one group of weights.
         loss: One number.
-        rate: The share of the peak learning rate.
         clip: The largest norm of the gradient.
     """
     optimizer.zero_grad()
@@ -45,6 +44,16 @@ def update(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float = 1.0, cl
         gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
         norms = torch.stack([_norm(gradient) for gradient in gradients])
         nn.utils.clip_grads_with_norm_(group["params"], clip, norms.norm())
+
+
+def descend(optimizer: torch.optim.Optimizer, rate: float = 1.0) -> None:
+    """Take one step against the gradients.
+
+    Args:
+        optimizer: With one group of weights.
+        rate: The share of the peak learning rate.
+    """
+    (group,) = optimizer.param_groups
     group["lr"] = rate * optimizer.defaults["lr"]
     optimizer.step()
 

@@ -11,8 +11,13 @@ from drawn_equation import Drawn
 from helpers import error, noise
 
 import torch_cfd as cfd
+from data_gen import generate
+from fno.training.checkpoint import Progress
+from fno.training.loop import Loop
+from fno.training.recipes import plan
 from torch_cfd.backends.cuda import fused
 from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.storage import Dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
 
@@ -209,3 +214,32 @@ def test_the_emulation_refuses_what_a_gpu_would():
     for transfer in (on_device.sum().item, lambda: FIELD.to(DEVICE)):
         with pytest.raises(RuntimeError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             transfer()
+
+
+TRAININGS = {
+    "carrying": {"carry": True, "width": 4, "layers": 1, "modes": 2, "latent_grid": 6, "out_steps": 2, "unroll": 2},
+    "balanced": {"model": "unet", "width": 4, "layers": 2, "loss": "mse+bsp", "rollout": 2},
+}
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_a_captured_training_follows_the_cpu(name, tmp_path):
+    data = generate(
+        cfd.NavierStokes2D(GRID, 0.1),
+        3,
+        tmp_path / "data.h5",
+        frames=5,
+        initial=lambda grid, key: noise(8, 8, seed=key[1]),
+    )
+    settings = {"in_steps": 1, "epochs": 3, "windows": 2, "batch_size": 2, "held_out": 0, "validation": 0}
+    losses = []
+    for device in ("cpu", DEVICE):
+        with Dataset(data) as dataset, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            loop = Loop(dataset, plan(dataset, settings | TRAININGS[name]), {}, torch.device(device))
+            progress = Progress()
+            captures = counts and counts["captures"]
+            loop.run(progress, 3, lambda: None, lambda: None)
+        losses.append([record["loss"] for record in progress.history])
+    assert losses[1] == pytest.approx(losses[0], rel=2e-2)
+    if counts is not None:
+        assert counts["captures"] - captures == 2  # the windows, or the rollout, grow once

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ import fno
 import torch_cfd as cfd
 from fno.evaluation.long_rollouts import summary
 from fno.evaluation.measurement import rollout_curves
-from fno.experiments import sines, studies
+from fno.experiments import sines, studies, wake
 from fno.losses.objective import Objective
 from fno.models import Forecaster
 from fno.settings import Training
+from torch_cfd.runs.presets import PRESETS
 from torch_cfd.storage import Dataset
 
 QUICK = "--width 4 --layers 1 --epochs 1 --windows 2 --loss mse+bsp --rollout 4"
@@ -137,3 +139,27 @@ def test_experiments_give_a_table_and_resume(run, monkeypatch):
         report = Path(f"runs/bsp-{name}/report.md").read_text("utf-8")
         assert "BSP" in report and "±" in report.splitlines()[2]
         assert report.strip() in run(f"fno experiment {name} --seeds 2 --jobs 1")
+
+
+def test_the_airfoil_experiment_crops_the_velocity_and_compares_a_probe(run, monkeypatch):
+    study = studies.STUDIES["airfoil"]["small"]
+    flow = PRESETS["cylinder"].settings.but(grid=(64, 32), resolution=(64, 32), viscosity=0.1, warmup=0, frames=12)
+    crop = studies.Crop(corner=(20, 8), shape=(24, 16), probe=(5, 7), pieces=3)
+    training = {"epochs": 1, "windows": 2, "held_out": 1, "validation": 0}
+    variants = {label: studies.Variant(variant.changes | {"width": 8}, 1) for label, variant in study.variants.items()}
+    tiny = replace(study, settings=flow, crop=crop, training=training, variants=variants, frames=3)
+    monkeypatch.setitem(studies.STUDIES, "airfoil", {"small": tiny})
+    assert "probe's PDF" in run("fno experiment airfoil --jobs 1")
+    with Dataset("runs/bsp-airfoil/data.h5") as whole, Dataset("runs/bsp-airfoil/wake.h5") as window:
+        velocity = cfd.operators.velocity(cfd.Grid(whole.shape, whole.length), whole.read(0, 8, 12))
+        velocity[:, 0] += 1
+        assert window.physics is None
+        assert torch.allclose(window.read(2), velocity[..., 20:44, 8:24], atol=1e-6)
+    model = fno.load("runs/bsp-airfoil/runs/unet-mse-seed-0")
+    torch.nn.init.zeros_(model.project.stencil.weight)
+    torch.nn.init.zeros_(model.project.stencil.bias)
+    first, *later = velocity[..., 25, 15]  # a model that repeats its input has all its mass at the first value
+    true = torch.stack(later)
+    expected = ((true - first).abs().mean(0) / true.std(0, correction=0)).mean()
+    found = wake.probed(model, Path("runs/bsp-airfoil/wake.h5"), crop.probe, 3)["probe_distance"]
+    assert found.item() == pytest.approx(expected.item(), rel=1e-3)

@@ -37,19 +37,21 @@ CYLINDER = _stream_past(
     spacing=0.25,
 )
 
-AIRFOIL = _stream_past(
-    obstacle={
-        "region": {"kind": "airfoil", "nose": [0.7, 0.8], "angle": 6.0},
-        "permeability": 0.003,
-        "edge": 0.0065,
-        "inset": 0.0113,
-    },
-    sponge={"region": {"kind": "slab", "axis": 0, "start": 3.6, "stop": 3.95}, "strength": 25.0, "edge": 0.05},
-    shape=(512, 384),
-    length=(4.0, 1.5),
-    viscosity=1 / 4000,
-    initial_wavenumber=6,
-    initial_amplitude=0.1,
-    warmup=6,
-    spacing=0.05,
-)
+
+def _airfoil(reynolds: float, shape: tuple[int, int], **surface: float) -> RunSettings:
+    return _stream_past(
+        obstacle={"region": {"kind": "airfoil", "nose": [0.7, 0.8], "angle": 6.0}, **surface},
+        sponge={"region": {"kind": "slab", "axis": 0, "start": 3.6, "stop": 3.95}, "strength": 25.0, "edge": 0.05},
+        shape=shape,
+        length=(4.0, 1.5),
+        viscosity=1 / reynolds,
+        initial_wavenumber=6,
+        initial_amplitude=0.1,
+        warmup=6,
+        spacing=0.05,
+    )
+
+
+AIRFOIL = _airfoil(4000, (512, 384), permeability=0.003, edge=0.0065, inset=0.0113)
+FAST_AIRFOIL = _airfoil(23_000, (1280, 960), permeability=0.0012, edge=0.0026, inset=0.0053)
+"""At the BSP paper's Reynolds number. The grid and the edge shrink as the boundary layer does."""

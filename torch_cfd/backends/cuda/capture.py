@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class Graph:
         result: What `work` returned. Each replay writes the tensors in it anew.
     """
 
-    def __init__(self, work: Callable[..., object], examples: Sequence[Tensor | None]) -> None:
+    def __init__(self, work: Callable[..., Any], examples: Sequence[Tensor | None]) -> None:
         self.buffers = [None if tensor is None else tensor.detach().contiguous().clone() for tensor in examples]
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
