@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from torch_cfd.backends.cuda import fused
@@ -121,10 +121,9 @@ class _Graph:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             for operation, args, kwargs, result in self.calls:
                 value = operation(*args, **kwargs)
-                if isinstance(result, torch.Tensor):
-                    result.copy_(value)
-                elif result is not None:
-                    tree_map(torch.Tensor.copy_, result, value)
+                for kept, new in zip(tree_leaves(result), tree_leaves(value)):
+                    if kept is not None:
+                        kept.copy_(new)
 
 
 @contextlib.contextmanager
