@@ -92,7 +92,7 @@ def _run(operation, args, kwargs):
     elif not operation.is_view:
         counts["launches"] += 1
     if operation._schema.is_mutable:
-        return args[0]
+        return args[0] if operation._schema.returns else None
     return tree_map_only(torch.Tensor, DeviceTensor, result) if to_device else result
 
 

@@ -1,13 +1,24 @@
-"""Symbols, tables and initial fields are computed on the CPU in double precision, whatever torch's default device."""
+"""Symbols and initial fields are computed on the CPU in double precision, whatever torch's default device."""
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
+
+from torch_cfd.derivatives import under_torch_func
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Owner = TypeVar("Owner", bound=Hashable)
+
+KEPT_BYTES = 512 * 1024**2
+"""Of the symbols that stay on GPUs."""
+
+_kept: dict[Hashable, Tensor] = {}
+_keeping = threading.Lock()
 
 
 def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -21,3 +32,24 @@ def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             return function(*arguments, **keywords)
 
     return wrapped
+
+
+def symbol_like(make: Callable[[Owner], Tensor], owner: Owner, like: Tensor) -> Tensor:
+    """`make(owner).to(like)`, which must not be changed. A GPU keeps it, as making it takes longer than using it."""
+    if not like.is_cuda or torch.compiler.is_compiling() or under_torch_func():
+        return make(owner).to(like)
+    key = (make, owner, like.dtype, like.device)
+    with _keeping, torch.inference_mode(False):
+        symbol = _kept.pop(key, None)
+        if symbol is None:
+            symbol = make(owner).to(like)
+            while _kept and symbol.nbytes + sum(other.nbytes for other in _kept.values()) > KEPT_BYTES:
+                del _kept[next(iter(_kept))]
+        _kept[key] = symbol
+    return symbol
+
+
+def kept_symbols() -> list[Tensor]:
+    """Those that `symbol_like` keeps now."""
+    with _keeping:
+        return list(_kept.values())

@@ -259,7 +259,7 @@ class Grid:
         """The `mean_square` of the outer modes and of all, (..., 2). The arguments are those of `tail`."""
         weights = tail_weights(self.max_modes, tuple(inner or default_inner(self.max_modes)))
         power = squared_magnitude(spectrum).flatten(-self.ndim)
-        return power @ torch.from_numpy(weights).to(power).T
+        return power @ torch.from_numpy(weights).to(power.device).to(power.dtype).T
 
     def require_field(self, field: Tensor, name: str = "the field") -> None:
         """Raise unless `field` is a real float32 or float64 tensor that ends in this grid's shape."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import symbol_like
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
 
@@ -22,7 +23,7 @@ def velocity(grid: Grid, vorticity: Tensor) -> Tensor:
     """
     grid = grid.complete
     spectrum = grid.to_spectral(vorticity).unsqueeze(-3)
-    return grid.to_physical(velocity_symbols(grid).to(spectrum) * spectrum)
+    return grid.to_physical(symbol_like(velocity_symbols, grid, spectrum) * spectrum)
 
 
 def vorticity(grid: Grid, velocity: Tensor) -> Tensor:
@@ -109,5 +110,9 @@ def curl_spectrum(grid: Grid, vector: Tensor) -> Tensor:
 
 def solenoidal(grid: Grid, vector: Tensor) -> Tensor:
     """The Helmholtz projection I − kkᵀ/|k|² of a spectrum `vector` on `grid`. It keeps the mean."""
-    direction = (wavevector(grid) * grid.inverse_wavenumber_squared().sqrt()).to(vector.real)
+    direction = symbol_like(_directions, grid, vector.real)
     return vector - direction * (direction * vector).sum(-grid.ndim - 1, keepdim=True)
+
+
+def _directions(grid: Grid) -> Tensor:
+    return wavevector(grid) * grid.inverse_wavenumber_squared().sqrt()

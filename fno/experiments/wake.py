@@ -78,7 +78,7 @@ def probed(model: Forecaster, path: Path, probe: tuple[int, int], frames: int) -
     for name, ours, true in zip("uv", torch.cat(forecasts).T.numpy(), torch.cat(truths).T.numpy()):
         label = f"{name} at the probe"
         points = true.mean() + PDF_DEVIATIONS * true.std() * np.linspace(-1, 1, PDF_POINTS)
-        is_usable = np.isfinite(ours).all() and ours.std() > 0
+        is_usable = np.isfinite(ours).all() and np.ptp(ours) > 0
         curves[f"points/{label}"] = points
         curves[f"true_pdf/{label}"] = gaussian_kde(true)(points)
         curves[f"pdf/{label}"] = gaussian_kde(ours.astype(float))(points) if is_usable else np.full_like(points, np.nan)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from drawn_equation import Drawn
-from helpers import error, noise
+from helpers import error, noise, smooth
 
 import torch_cfd as cfd
 from data_gen import generate
@@ -158,7 +158,36 @@ def test_more_steps_need_no_more_transfers(source):
 def test_a_loop_of_calls_captures_once():
     flow = cfd.NavierStokes2D(GRID, 0.1)
     initial = START.to(DEVICE)
-    assert counted(lambda: [cfd.solve(flow, initial, [0.01], 0.01) for _ in range(3)])["captures"] == 1
+    assert counted(lambda: [cfd.solve(flow, initial, [0.01, 0.02], 0.01) for _ in range(3)])["captures"] == 1
+
+
+def test_a_repeated_call_is_one_graph_that_keeps_its_checks():
+    flow = cfd.NavierStokesVelocity(GRID, 0.1, forcing=cfd.Kolmogorov(2))
+
+    def looped(fields, calls):
+        for call in range(calls):
+            fields = cfd.solve(flow, fields, [0.1 * call + 0.02], 0.01, t0=0.1 * call)[:, 0]
+        return fields
+
+    initial = smooth(GRID, 3, 2)
+    on_device = initial.to(DEVICE)
+    for viscosity in (0.1, 0.3):
+        flow.viscosity = viscosity
+        assert error(looped(on_device, 4).cpu(), looped(initial, 4)) < 1e-13
+    if counts is not None:
+        costs = counted(lambda: looped(on_device, 5))
+        assert (costs["replays"], costs["synchronisations"], costs["uploads"]) == (5, 5, 0)
+    with pytest.raises(cfd.InputError, match="NaN"):
+        looped(math.nan * on_device, 1)
+    with pytest.raises(cfd.BlowUpError):
+        looped(1e4 * on_device, 3)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_large_tables_are_computed_on_the_device(coupled):
+    flow = Drawn(cfd.Grid((200, 200)), 2, coupled, True, [], "linear", 1e-3)
+    initial = noise(2, 200, 200)
+    assert error(cfd.solve(flow, initial.to(DEVICE), [0.1], 0.1).cpu(), cfd.solve(flow, initial, [0.1], 0.1)) < 1e-13
 
 
 @pytest.mark.parametrize("viscosity", [0.1, torch.linspace(0.05, 0.3, 8).double()])
@@ -232,6 +261,7 @@ def test_a_captured_training_follows_the_cpu(name, tmp_path):
         initial=lambda grid, key: noise(8, 8, seed=key[1]),
     )
     settings = {"in_steps": 1, "epochs": 3, "windows": 2, "batch_size": 2, "held_out": 0, "validation": 0}
+    settings["optimizer"] = "adamw"  # SOAP's first eigenvectors follow rounding errors
     losses = []
     for device in ("cpu", DEVICE):
         with Dataset(data) as dataset, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import symbol_like
 from torch_cfd.equations.symmetries import Symmetry, generated_group, unchanged
 from torch_cfd.equations.variables import MOMENTUM_KINDS, VECTOR_KINDS, Quantity, Variable
 from torch_cfd.errors import InputError
@@ -134,7 +135,7 @@ class Fields:
         own = self.part(state, momentum.name)
         if momentum.kind == "velocity":
             return own
-        return (velocity_symbols(self.grid).to(state) * own.unsqueeze(-3)).flatten(-4, -3)
+        return (symbol_like(velocity_symbols, self.grid, state) * own.unsqueeze(-3)).flatten(-4, -3)
 
     def source_of_force(self, force: Tensor) -> Tensor:
         """What a body force, a spectrum (..., axis, *modes), adds to ∂t of the first fields."""

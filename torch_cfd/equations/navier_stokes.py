@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.closures.closed import Closed
+from torch_cfd.devices import symbol_like
 from torch_cfd.equations.base import Parameter
 from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm, Symbols
@@ -147,7 +148,8 @@ class NavierStokes2D(Incompressible):
         )
 
     def advecting_velocity(self, state: Tensor) -> Tensor:
-        return self._velocity_symbols.to(state) * state[..., :1, :, :]
+        symbols = symbol_like(velocity_symbols, self.grid, state) if state.is_cuda else self._velocity_symbols.to(state)
+        return symbols * state[..., :1, :, :]
 
     @cached_property
     def _velocity_symbols(self) -> Tensor:

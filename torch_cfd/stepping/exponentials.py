@@ -64,7 +64,7 @@ class ModeMatrix:
         if isinstance(other, ModeMatrix):
             return other.entries
         size = self.entries.shape[1]
-        identity = torch.eye(size, dtype=self.entries.dtype)
+        identity = torch.eye(size, dtype=self.entries.dtype, device=self.entries.device)
         return other * identity.view(size, size, *[1] * (self.entries.ndim - 3))
 
 

@@ -136,6 +136,18 @@ class Integrator:
         graphs = self._graphs(self.term, tables[0])
         return graphs.march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
 
+    def steps_in_place(self, state: Tensor) -> bool:
+        """Whether `step_in_place` serves states like this one."""
+        return self._fused is None and self.mixes_steps(state)
+
+    def step_in_place(self, dt: float) -> Callable[[Tensor], None]:
+        """One step of `dt` for the whole batch (sample, field, *modes), in a form that a CUDA graph can capture."""
+        tableau = self._tables.get(dt, None)
+        table, _, rates = self.sources.tensors
+        forcing = None if table is None else table.contiguous()
+        scheme = self._graphs(self.term, tableau).scheme
+        return partial(scheme.step, weights=tableau.weights.contiguous(), forcing=forcing, rates=rates)
+
     def begin_run(self) -> None:
         """Forget what earlier runs have shown, so that this one goes as it would on a new integrator."""
         self._graph_size = GraphSize()

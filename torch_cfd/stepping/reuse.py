@@ -18,6 +18,8 @@ KEPT = 4
 """The integrators that each thread keeps."""
 LARGEST_BYTES = 8 * 1024**2
 """Of a sample's state or a parameter. Beyond it a step outweighs building an integrator, and memory matters more."""
+LARGEST_GPU_BYTES = 64 * 1024**2
+"""Of a whole batch's state on a GPU, where steps are cheaper, and where the graphs keep many such states."""
 
 _PLAIN = (int, float, complex, str, type(None), np.number, torch.dtype, Grid)
 _SOURCE_HOLDERS = ("forcing", "closure")
@@ -62,11 +64,12 @@ def integrator_for(equation: Equation, state: Tensor, stepper: str, compiled: bo
 def _equation_record(equation: Equation, state: Tensor) -> tuple:
     """All that an integrator reads once. A user's class may take its terms from anywhere, so they are part of it."""
     sample_bytes = state.shape[-equation.grid.ndim - 1 :].numel() * state.itemsize
-    if is_transformed() or sample_bytes > LARGEST_BYTES:
+    is_large = state.nbytes > LARGEST_GPU_BYTES if state.is_cuda else sample_bytes > LARGEST_BYTES
+    if is_transformed() or is_large:
         raise _Unrecordable
     public = [(name, value) for name, value in vars(equation).items() if name[0] != "_" and name != "quadratic"]
     record = tuple((name, _record(value, name in _SOURCE_HOLDERS)) for name, value in public)
-    if _is_built_in(equation) and equation.quadratic is None:
+    if is_built_in(equation) and equation.quadratic is None:
         return record
     with torch.enable_grad():
         terms = (equation.linear_term(), equation.constant_part())
@@ -88,7 +91,7 @@ def _record(value: Any, is_source: bool = False) -> Any:
         return id(value), value, value.depends_on_time, value.depends_on_state
     if is_source and callable(value) and not isinstance(value, Forcing):
         return id(value), value
-    if _is_built_in(value) and hasattr(value, "__dict__"):
+    if is_built_in(value) and hasattr(value, "__dict__"):
         attributes = [(name, _record(item, is_source and name == "forcing")) for name, item in vars(value).items()]
         return id(value), value, attributes
     raise _Unrecordable
@@ -105,5 +108,6 @@ def _contents(array: Tensor | np.ndarray) -> tuple:
     return array.dtype, array.shape, array.tobytes()
 
 
-def _is_built_in(value: object) -> bool:
+def is_built_in(value: object) -> bool:
+    """Whether `value` is of one of our own classes."""
     return type(value).__module__.startswith("torch_cfd.")

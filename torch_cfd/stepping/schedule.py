@@ -64,16 +64,21 @@ def checked_times(times: Times, start: float = -math.inf) -> np.ndarray:
 def spans(start: float, times: np.ndarray) -> list[Span]:
     """Group the intervals from `start` through `times` that differ by round-off only, to share their weights."""
     edges = [start, *times.tolist()]
-    round_off = 4 * np.spacing(max(abs(start), abs(edges[-1])))
+    allowed = round_off(start, edges[-1])
     result = []
     first = 1 if edges[1] == start else 0
     for last in range(first + 1, len(edges)):
         interval = edges[first + 1] - edges[first]
-        if last + 1 == len(edges) or abs(edges[last + 1] - edges[last] - interval) > round_off:
+        if last + 1 == len(edges) or abs(edges[last + 1] - edges[last] - interval) > allowed:
             count = last - first
             result.append(Span(edges[first], (edges[last] - edges[first]) / count, count, first))
             first = last
     return result
+
+
+def round_off(start: float, end: float) -> float:
+    """How much rounding can make equal intervals between the times `start` and `end` differ."""
+    return 4 * math.ulp(max(abs(start), abs(end)))
 
 
 def steps_within(interval: float, dt: float) -> int:

@@ -19,7 +19,8 @@ from torch_cfd.stepping.resolution import BUILT_UP, UNRESOLVED_TAIL, TailWatch
 from torch_cfd.stepping.schedule import STEPS_PER_CHECK, SUSPECT_GROWTH, Block, BlowUpGuard, Times, steps_within
 
 MOST_MODES = 2**17
-"""In a batch on the CPU. The steps of a larger one outweigh the checks."""
+MOST_GPU_MODES = 2**23
+"""In a batch. The steps of a larger one outweigh the checks."""
 USUAL_SIZES = (1e-5, 1e5)
 USUAL_DURATIONS = (1e-12, 1e12)
 """Runs between these bounds are shown once, for each equation, to fit single precision."""
@@ -42,20 +43,20 @@ def short_run(
     Returns:
         The frames (sample, 1, field, *modes), and what `TailWatch.largest` gives for them.
     """
-    duration = _duration(times, t0)
+    duration = short_duration(times, t0)
     if duration is None or dt is None or is_transformed():
         return None
-    if state.is_cpu and state.numel() > MOST_MODES:
+    if state.numel() > (MOST_MODES if state.is_cpu else MOST_GPU_MODES):
         return None
     steps = steps_within(duration, float(dt))
-    weights = _power_weights(integrator, state)
+    weights = power_weights(integrator, state)
     if weights is None or steps > STEPS_PER_CHECK:
         return None
-    before = _tail_powers(state, weights)
-    if not all(USUAL_SIZES[0] ** 2 < total < USUAL_SIZES[1] ** 2 for _, total in before):
+    before = tail_powers(state, weights).tolist()
+    if not is_usual(before):
         return None
     frames = integrator.advance(state, t0, duration / steps, steps)
-    if all(map(_is_calm, before, _tail_powers(frames, weights))):
+    if all(map(is_calm, before, tail_powers(frames, weights).tolist())):
         return frames, 0.0
     BlowUpGuard(integrator, state).check(frames[:, -1], t0, duration / steps, steps)
     watch = TailWatch(integrator.equation, state)
@@ -63,7 +64,7 @@ def short_run(
     return frames, watch.largest()
 
 
-def _duration(times: Times, t0: float) -> float | None:
+def short_duration(times: Times, t0: float) -> float | None:
     """The time from `t0` to the only one of `times`, if all are plain numbers and it is usual."""
     values = times.tolist() if isinstance(times, Tensor | np.ndarray) else times
     if not isinstance(values, list | tuple) or len(values) != 1:
@@ -74,8 +75,13 @@ def _duration(times: Times, t0: float) -> float | None:
     return duration if USUAL_DURATIONS[0] < duration < USUAL_DURATIONS[1] else None
 
 
-def _is_calm(before: list[float], after: list[float]) -> bool:
-    """Whether a group of fields has neither grown much nor built up a tail, from its `_tail_powers`."""
+def is_usual(powers: list[list[float]]) -> bool:
+    """Whether all fields with these `tail_powers` are of usual size."""
+    return all(USUAL_SIZES[0] ** 2 < total < USUAL_SIZES[1] ** 2 for _, total in powers)
+
+
+def is_calm(before: list[float], after: list[float]) -> bool:
+    """Whether a group of fields has neither grown much nor built up a tail, from its `tail_powers`."""
     outer, total = after
     first_outer, first_total = before
     # The guard's norm counts each stored mode once, which changes a ratio of powers by at most 2.
@@ -84,14 +90,14 @@ def _is_calm(before: list[float], after: list[float]) -> bool:
     return has_not_grown and outer < MARGIN * harmless_tail * total
 
 
-def _tail_powers(state: Tensor, weights: Tensor) -> list[list[float]]:
-    """`Grid.tail_powers` for each sample and group of fields."""
+def tail_powers(state: Tensor, weights: Tensor) -> Tensor:
+    """`Grid.tail_powers` for each sample and group of fields, (sample × group, 2), with its `power_weights`."""
     numbers = torch.view_as_real(state.detach()).reshape(len(state), -1)
-    return torch.nn.functional.linear(numbers * numbers, weights).view(-1, 2).tolist()
+    return torch.nn.functional.linear(numbers * numbers, weights).view(-1, 2)
 
 
-def _power_weights(integrator: Integrator, like: Tensor) -> Tensor | None:
-    """What `_tail_powers` multiplies by. None if usual sizes may be too large or small for the precision of `like`."""
+def power_weights(integrator: Integrator, like: Tensor) -> Tensor | None:
+    """What `tail_powers` multiplies by. None if usual sizes may be too large or small for the precision of `like`."""
     if integrator not in _powers:
         # The norm that decides on the precision is up to √2 times smaller than the root of a power.
         sizes = (USUAL_SIZES[0] / math.sqrt(2), USUAL_SIZES[1])
@@ -102,5 +108,6 @@ def _power_weights(integrator: Integrator, like: Tensor) -> Tensor | None:
         weights = np.zeros((len(equation.field_groups), 2, equation.fields, one_field.shape[-1]), np.uint8)
         for own, group in zip(weights, equation.field_groups):
             own[:, group] = one_field[:, None]
-        _powers[integrator] = torch.from_numpy(weights).flatten(2).flatten(0, 1).to(like.real) if fits else None
+        bits = torch.from_numpy(weights).flatten(2).flatten(0, 1).to(like.device)
+        _powers[integrator] = bits.to(like.dtype.to_real()) if fits else None
     return _powers[integrator]

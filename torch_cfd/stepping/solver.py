@@ -17,6 +17,7 @@ from torch_cfd.forcings.base import flat_batch
 from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.precision import fits_single_precision
+from torch_cfd.stepping.repeated import note_call, repeated_call
 from torch_cfd.stepping.resolution import UNRESOLVED_TAIL, TailWatch, resolution_warning
 from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.schedule import Block, Progress, Times, checked_times, fixed_steps, spans
@@ -96,13 +97,20 @@ def _solved(
     progress: bool,
 ) -> tuple[Tensor, float]:
     """The result of `solve` for a tensor, and the largest tail that it has built up."""
-    is_small = 0 < field.numel() <= SMALL_POINTS
+    is_plain = 0 < tolerance < 1 and not progress
+    if field.is_cuda and is_plain and compiled:
+        repeated = repeated_call(equation, field, times, dt, stepper, t0)
+        if repeated is not None:
+            return repeated, 0.0
+    is_small = field.numel() > 0 and (field.is_cuda or field.numel() <= SMALL_POINTS)
     start = _start(equation, field, stepper, compiled) if is_small else None
-    if start is not None and 0 < tolerance < 1 and not progress:
+    if start is not None and is_plain:
         integrator, state = start
         short = short_run(integrator, flat_batch(equation, state), times, dt, t0)
         if short is not None:
             frames, tail = short
+            if field.is_cuda:
+                note_call(integrator, field, state, times, dt, t0)
             return equation.to_field(frames.view(*integrator.sources.batch_shape, *frames.shape[1:])), tail
     times = checked_times(times, t0)
     batch_shape = field.shape[: -len(equation.field_shape)]

@@ -50,9 +50,12 @@ class Stepper:
             coupled: Whether the entries are a matrix.
         """
         dtype = like.dtype if linear.is_complex() else like.dtype.to_real()
-        if not (linear.is_complex() or coupled):
+        is_sent = like.is_cuda and linear.numel() > SERIAL_ELEMENTS  # the host would take as long as many steps
+        if is_sent:
+            linear = linear.to(like.device)
+        if is_sent or not (linear.is_complex() or coupled):
             pattern, weights = self._weights(linear, dt, coupled)
-            return Tableau(pattern, torch.stack([weight.to(dtype) for weight in weights]).to(like.device))
+            return Tableau(pattern, torch.stack([weight.to(dtype) for weight in weights]).to(like.device), coupled)
         # torch rounds complex products differently at the end of a thread's share. Fixed pieces of single samples
         # give the same bits for any batch and thread count.
         piece_size = max(1, SERIAL_ELEMENTS // linear.shape[1])

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_cfd.devices import kept_symbols
+
 _CAPTURE = threading.Lock()
 """torch allows one capture at a time in a process."""
 
@@ -33,6 +35,7 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         with _CAPTURE, torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
             self.result = work(*self.buffers)
+        self._read = (work, kept_symbols())  # a graph holds only the addresses of what it reads
 
     def load(self, tensors: Sequence[Tensor | None]) -> None:
         """Copy `tensors` into the first buffers, and leave those for which there is None."""
