@@ -8,20 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid, rms, smooth_size
+from torch_cfd.grid import Grid, rms
 from torch_cfd.stepping.integrator import Integrator, rows
+from torch_cfd.stepping.precision import fits_single_precision
 from torch_cfd.stepping.schedule import spans, steps_within
 from torch_cfd.stepping.stability import Stability
 
 MOST_STEPS = 10_000
 """Per interval."""
-PROBED_INTERVALS = 5
-"""Steps are chosen from this many intervals, spread over the horizon."""
-COARSE_TAIL = 1e-6
-"""A coarser grid serves if it loses less than this share of every frame."""
-COARSE_DIVISORS = (16, 12, 8, 6, 4, 3, 2)
-COARSEST = 16
+PROBED_INTERVALS = (2, 5)
+INTERVALS_PER_PROBE = 8
+"""Steps are chosen from one interval in so many, and from a number between these, spread over the horizon."""
+FEWER_STEPS = 2 / 3
+FINER_STEPS = 4 / 3
+STABLE_MARGIN = 0.9
+"""The error of all steps is measured against fewer, if those are this far within the stable step, or else more."""
+MOST_GROWTH = 1e15
+"""Of δ over the largest defect. Rounding has then reached the size of the flow."""
 TINY = 1e-300
 
 
@@ -39,7 +44,6 @@ class Bridge:
     Attributes:
         dt: Bounds the step of Φ.
         tangent_dt: Bounds that of its linearisation Φ′, which needs less accuracy.
-        coarse: This bridge on a much smaller grid that holds the flow, if there is one.
     """
 
     def __init__(self, integrator: Integrator, initial: Tensor, times: np.ndarray, sample: int = 0) -> None:
@@ -47,17 +51,34 @@ class Bridge:
         self.initial = initial
         self.times = times
         self.sample = sample
-        self.grid = integrator.equation.grid
+        self.flow = integrator.equation
+        self.grid = self.flow.grid
         self.intervals = intervals_between(times)
         self.dt = max(self.intervals)
         self.tangent_dt = self.dt
-        self.coarse: Bridge | None = None
+        self._stable_dt = 0.0
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, flow: Equation, initial: Tensor, times: np.ndarray, stepper: str) -> "Bridge":
+        """The bridge of one trajectory's `flow` by a `stepper`, with no derivatives in the equation's parameters."""
+        return cls(Integrator(flow, initial, stepper), initial, times)
+
+    def on(self, grid: Grid) -> "Bridge":
+        """This bridge of a single trajectory on another `grid`, with steps that are yet to be chosen."""
+        if grid == self.grid:
+            return self
+        return Bridge.of(self.flow.on(grid), grid.retain(self.initial), self.times, self.integrator.stepper_name)
+
+    def step(self, states: Tensor, dt: float) -> Tensor:
+        """`states` (row, field, *modes) after one step of `dt` from the first time."""
+        return self.integrator.advance(states, float(self.times[0]), dt, 1, samples=[self.sample] * len(states))[:, 0]
 
     def defects(self, frames: Tensor) -> Tensor:
         """ω_i − Φ(ω_{i−1}) for every interval."""
         return frames - self.propagate(frames)
 
-    def propagate(self, frames: Tensor, refinement: int = 1, subset: list[int] | None = None) -> Tensor:
+    def propagate(self, frames: Tensor, refinement: float = 1, subset: list[int] | None = None) -> Tensor:
         """Φ(ω_{i−1}) for the intervals `subset`, with `refinement` times the steps. Equal ones run as one batch."""
         groups = defaultdict(list)
         for index in range(len(frames)) if subset is None else subset:
@@ -86,45 +107,46 @@ class Bridge:
             self.tangent_dt = min(self.tangent_dt, self.dt)
 
     @torch.no_grad()
-    def correction(self, frames: Tensor, defects: Tensor, negligible: float = 0.0) -> Tensor:
-        """The Gauss–Newton step δ_i = Φ′(ω_{i−1}) δ_{i−1} − defect_i, which also estimates the error.
+    def corrections(self, frames: Tensor, defects: Tensor) -> Tensor:
+        """The Gauss–Newton steps δ_i = Φ′(ω_{i−1}) δ_{i−1} − defect_i, which also estimate the error.
 
-        It runs on the coarse grid if the defects beyond that add up to less than `negligible`.
-        Far from the solution, each δ_i is held to the size of the flow.
+        Args:
+            frames: Where to linearise.
+            defects: Several kinds (kind, time, field, *modes), which share one sweep. The result has their shape.
         """
-        if self.coarse is not None:
-            inner = self.coarse.grid.retain(defects)
-            outer = (rms(defects).square() - rms(inner).square()).clamp(min=0).sqrt()
-            if outer.sum() <= negligible:
-                carried = self.coarse.correction(self.coarse.grid.retain(frames), inner) + inner
-                return self.grid.retain(carried).sub_(defects)
-        largest = torch.maximum(rms(frames).max(), rms(defects).max()).clamp(min=torch.finfo(frames.dtype).tiny)
-        result = -defects
+        kinds = len(defects)
+        integrator = self._tangent_integrator
+        dtype = integrator.sources.example.dtype
+        flow_size = max(rms(frames).max().item(), TINY)
+        # In units of its largest defect, δ fits single precision wherever the flow does.
+        units = rms(defects.flatten(0, 1)).view(kinds, -1).amax(1).clamp(min=TINY) / flow_size
+        limits = (flow_size * units.reciprocal().clamp(1, MOST_GROWTH)).tolist()
+        units = units.view(kinds, *[1] * frames.ndim)
+        scaled = (defects / -units).to(dtype).unbind(1)
+        states = frames.to(dtype).expand(kinds, *frames.shape).unbind(1)
         for index in range(1, len(frames)):
             steps = steps_within(self.intervals[index], self.tangent_dt)
-            _, tangent = self.integrator.advance_tangent(
-                frames[index - 1 : index],
-                result[index - 1 : index],
-                float(self.times[index]),
-                self.intervals[index] / steps,
-                steps,
-                samples=[self.sample],
+            timing = (float(self.times[index]), self.intervals[index] / steps, steps)
+            _, tangent = integrator.advance_tangent(
+                states[index - 1], scaled[index - 1], *timing, [self.sample] * kinds
             )
-            result[index] += tangent[0]
-            result[index] *= (largest / rms(result[index : index + 1])[0]).clamp(max=1)
-        return result
+            scaled[index].add_(tangent)
+            for delta, limit in zip(scaled[index], limits):
+                size = torch.linalg.vector_norm(torch.view_as_real(delta), dtype=torch.float64).item()
+                if size > limit:  # far from the solution, δ is held to about the size of the flow
+                    delta.mul_(limit / size)
+        return torch.stack(scaled, 1).to(defects) * units
 
     @torch.no_grad()
-    def time_error(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """What the error of Φ's own steps adds to the correction, and the RMS (time,) that each interval adds anew."""
-        if self.coarse is not None:
-            level = Bridge(self.coarse.integrator, self.coarse.initial, self.times, self.sample)
-            level.dt = self.dt
-            level.tangent_dt = self.coarse.tangent_dt
-            carried, added = level.time_error(level.grid.retain(frames))
-            return self.grid.retain(carried), added
-        errors = self._step_errors(frames)
-        return self.correction(frames, errors), rms(errors)
+    def step_errors(self, frames: Tensor, defects: Tensor) -> Tensor:
+        """The error of Φ's own steps over each interval, given the `defects` of the `frames`."""
+        ends = frames - defects
+        has_fewer = all(self._steps(index, FEWER_STEPS) < self._steps(index) for index in range(len(frames)))
+        if has_fewer and self.dt / FEWER_STEPS <= STABLE_MARGIN * self._stable_dt:
+            errors = self._step_errors(frames, ends, FEWER_STEPS)
+            if rms(errors).isfinite().all():
+                return errors
+        return self._step_errors(frames, ends, FINER_STEPS)
 
     def linear_response(self, increments: Tensor) -> Tensor:
         """δ_i = exp(L Δt_i) δ_{i−1} + increment_i: the sweep of `correction` without advection."""
@@ -134,26 +156,32 @@ class Bridge:
             responses[index] = responses[index] + carried
         return torch.cat(responses)
 
-    @torch.no_grad()
-    def choose_steps(self, frames: Tensor, accuracy: float, bound: float | None = None) -> None:
-        """Set steps of at most `bound` that are stable around `frames`, and whose errors add up to `accuracy`."""
-        probed = np.unique(np.linspace(0, len(frames) - 1, PROBED_INTERVALS).round().astype(int)).tolist()
-        states = torch.cat([self._starts(frames, probed), frames[-1:]]).detach()
+    def stable_step(self, frames: Tensor) -> float:
+        """The longest step, up to a whole interval, that is stable at the first time and at a few of the `frames`."""
+        states = torch.cat([self._starts(frames, _probed(len(frames))), frames[-1:]]).detach()
         stable = float(self._stability.largest_step(states, [self.sample] * len(states)).min())
         longest = max(self.intervals)
         if not stable * MOST_STEPS > longest:
             raise too_far_apart()
-        if self.coarse is not None:
-            self.coarse.choose_steps(self.coarse.grid.retain(frames), accuracy, bound)
-            self.dt = min(stable, self.coarse.dt)
-            self.tangent_dt = min(stable, self.coarse.tangent_dt)
-            return
-        self.dt = min(stable, longest)
+        return min(stable, longest)
+
+    @torch.no_grad()
+    def choose_steps(self, frames: Tensor, accuracy: float, bound: float | None = None) -> None:
+        """Set steps of at most `bound` that are stable around `frames`, and whose errors add up to `accuracy`."""
+        frames = frames.detach()
+        probed = _probed(len(frames))
+        longest = max(self.intervals)
+        self._stable_dt = self.stable_step(frames)
+        self.dt = self._stable_dt
         # A mode's errors pile up over the frames only for as long as the linear terms let them live.
         decay = rows(self.integrator.decay_rates, [self.sample])[0].clamp(min=1e-30)
         lifetime = (-1 / torch.expm1(-decay * longest)).clamp(max=len(frames))
-        piled_up = self._step_errors(frames.detach(), probed) * lifetime.to(frames.real)
-        error = rms(piled_up).mean().item() / max(rms(states).max().item(), TINY)
+        piled_up = self._step_errors(frames, self.propagate(frames, subset=probed), 2, probed) * lifetime.to(
+            frames.real
+        )
+        error = rms(piled_up).mean().item() / max(
+            rms(frames[probed]).max().item(), rms(self.initial[None]).item(), TINY
+        )
         self.tangent_dt = self._step_for(error / math.sqrt(accuracy))
         self.dt = min(self._step_for(error / accuracy), bound or math.inf)
 
@@ -161,32 +189,16 @@ class Bridge:
         """Divide Φ's error by `excess`. False if the step is already the shortest."""
         before = self.dt
         self.dt = min(self.dt, self._step_for(excess))
-        if self.coarse is not None:
-            self.coarse.dt = min(self.coarse.dt, self.dt)
         return self.dt < before
 
-    @torch.no_grad()
-    def find_coarse_level(self, frames: Tensor) -> bool:
-        """Keep `coarse` if it holds all of `frames`, or else look for one that does. True if it changed."""
-        equation = self.integrator.equation
-        if not equation.rebuildable or equation.closures or self.integrator.has_closure:
-            return False
-        if self.coarse is not None and self._holds(self.coarse.grid, frames):
-            return False
-        previous = self.coarse
-        self.coarse = None
-        for divisor in COARSE_DIVISORS:
-            grid = self.grid.resized([smooth_size(max(n // divisor, COARSEST), 8) for n in self.grid.shape])
-            much_smaller = all(2 * m <= n for m, n in zip(grid.shape, self.grid.shape))
-            if much_smaller and self._holds(grid, frames[-1:]) and self._holds(grid, frames):
-                initial = grid.retain(self.initial)
-                integrator = Integrator(equation.on(grid), initial, self.integrator.stepper_name)
-                self.coarse = Bridge(integrator, initial, self.times)
-                break
-        return self.coarse is not previous
-
-    def _holds(self, grid: Grid, frames: Tensor) -> bool:
-        return all(self.grid.tail(part, grid.max_modes).max() < COARSE_TAIL for part in (self.initial, frames))
+    @cached_property
+    def _tangent_integrator(self) -> Integrator:
+        """In single precision where that is safe, since Φ′ needs only a few digits."""
+        integrator = self.integrator
+        is_lone = not integrator.sources.batch_shape and not integrator.has_closure
+        if not is_lone or not fits_single_precision(integrator, self.initial[None], self.times[0], self.times[-1]):
+            return integrator
+        return Integrator(self.flow, self.initial.to(torch.complex64), integrator.stepper_name)
 
     @cached_property
     def _stability(self) -> Stability:
@@ -197,21 +209,31 @@ class Bridge:
         steps = steps_within(longest, self.dt) * max(1.0, excess) ** (1 / self.integrator.stepper.order)
         return longest / math.ceil(min(steps, MOST_STEPS))
 
-    def _step_errors(self, frames: Tensor, subset: list[int] | None = None) -> Tensor:
-        """The error of Φ over each interval, by Richardson's rule."""
-        gain = 2**self.integrator.stepper.order
-        return (self.propagate(frames, 1, subset) - self.propagate(frames, 2, subset)) * (gain / (gain - 1))
+    def _step_errors(self, frames: Tensor, ends: Tensor, refinement: float, subset: list[int] | None = None) -> Tensor:
+        """The error of the `ends` of Φ over each interval of a `subset`, by Richardson's rule."""
+        indices = range(len(frames)) if subset is None else subset
+        ratios = np.array([self._steps(index) / self._steps(index, refinement) for index in indices])
+        gains = torch.from_numpy(1 / (1 - ratios**self.integrator.stepper.order)).to(frames.real)
+        return (ends - self.propagate(frames, refinement, subset)) * gains.view(-1, *[1] * (frames.ndim - 1))
 
     def _starts(self, frames: Tensor, members: list[int]) -> Tensor:
         if len(members) == len(frames):
             return torch.cat([self.initial[None], frames[:-1]])
         return torch.stack([frames[index - 1] if index else self.initial for index in members])
 
-    def _advance(self, states: Tensor, index: int, refinement: int = 1) -> Tensor:
-        steps = steps_within(self.intervals[index], self.dt) * refinement
+    def _steps(self, index: int, refinement: float = 1) -> int:
+        return math.ceil(steps_within(self.intervals[index], self.dt) * refinement)
+
+    def _advance(self, states: Tensor, index: int, refinement: float = 1) -> Tensor:
+        steps = self._steps(index, refinement)
         dt = self.intervals[index] / steps
         samples = [self.sample] * len(states)
         return self.integrator.advance(states, float(self.times[index]), dt, steps, samples=samples)[:, 0]
+
+
+def _probed(intervals: int) -> list[int]:
+    count = np.clip(intervals // INTERVALS_PER_PROBE, *PROBED_INTERVALS)
+    return np.unique(np.linspace(0, intervals - 1, count).round().astype(int)).tolist()
 
 
 def intervals_between(times: np.ndarray) -> list[float]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from finetune.history.checks import EXACT_MISFIT
-from finetune.history.levels import Level, finer_grids, on_grid
+from finetune.history.levels import Level, finer_grids
 from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES
 from finetune.history.recovery import Recovery
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
 from finetune.history.variational import prior_power, shell_means
+from finetune.smaller import on_grid
 from finetune.status import status
 from torch_cfd.equations.base import Equation
 from torch_cfd.grid import Grid, squared_magnitude
@@ -98,9 +99,10 @@ def guided_level(flow: Equation, state: Tensor, times: np.ndarray) -> Level:
 
 def distance(frames: Tensor, reference: Tensor) -> Tensor:
     """The relative L² distance (time,) in float64 on the CPU, between fields (time, ...). A blow-up is the largest."""
-    sizes = reference.flatten(1).double().norm(dim=1)
+    sizes = torch.linalg.vector_norm(reference.flatten(1), dim=1, dtype=torch.float64)
     sizes = sizes.clamp(min=max(1e-12 * sizes.max().item(), 1e-150))
-    return ((frames - reference).flatten(1).double().norm(dim=1) / sizes).nan_to_num(LARGEST_ERROR).cpu()
+    norms = [torch.linalg.vector_norm(own - other, dtype=torch.float64) for own, other in zip(frames, reference)]
+    return (torch.stack(norms) / sizes).nan_to_num(LARGEST_ERROR).cpu()
 
 
 class Ladder:

@@ -18,19 +18,35 @@ from torch_cfd.grid import rms
 
 FAR = 0.05
 """A change beyond this share of the flow is outside the linear regime."""
+LAST_DEFECTS = 30
+"""Defects within this many tolerances are expected to need at most one more update."""
+SAME_FLOW = 1e-3
+"""An update below this share of the flow leaves the time error as it was."""
+NEGLIGIBLE = 1e-3
+"""A correction that should be below this share of the tolerance is not swept for."""
 HALVINGS = 2
 """Of a Gauss–Newton step that does not lower the residual, before the windows shrink instead."""
+COSTLY_MODE_STEPS = 2**21
+"""From here on, an update of the whole horizon takes a tenth of a second on two cores."""
 ADAM_RATE = 0.3
 LBFGS_MEMORY = 20
 
 
+class TimeError(NamedTuple):
+    """What the error of Φ's own steps adds to a correction, `carried`, and the RMS (time,) that each interval adds."""
+
+    carried: Tensor
+    added: Tensor
+
+
 class Iterate(NamedTuple):
-    """Frames (time, field, *modes), their defects, the norm of their residual, and their correction if it is known."""
+    """Frames (time, field, *modes), their defects, the norm of their residual, and what else is known of them."""
 
     frames: Tensor
     defects: Tensor
     residual: float
     correction: Tensor | None = None
+    time_error: TimeError | None = None
 
 
 @dataclass
@@ -57,17 +73,25 @@ class Search:
         defects = bridge.defects(frames)
         return Iterate(frames, defects, defect_norm(bridge.grid, defects, bridge.intervals, self.options.norm).item())
 
-    def correction(self, bridge: Bridge, point: Iterate) -> Tensor:
-        """The Gauss–Newton step from `point`, which is its error to first order."""
-        if point.correction is not None:
-            return point.correction
-        negligible = 0.1 * self.options.tolerance * sizes(point.frames).min().item()
-        return bridge.correction(point.frames, point.defects, negligible)
+    def linearised(self, bridge: Bridge, point: Iterate, is_last: bool) -> Iterate:
+        """`point` with its Gauss–Newton step, which is its error to first order.
+
+        If it `is_last`, or is expected to be, the same sweep finds its time error.
+        """
+        wanted = {} if point.correction is not None else {"correction": point.defects}
+        if is_last and point.time_error is None and not self.fixed_steps:
+            status("measuring the time steps' error")
+            wanted["time_error"] = bridge.step_errors(point.frames, point.defects)
+        if not wanted:
+            return point
+        found = dict(zip(wanted, bridge.corrections(point.frames, torch.stack(list(wanted.values())))))
+        if "time_error" in found:
+            point = point._replace(time_error=TimeError(found["time_error"], rms(wanted["time_error"])))
+        return point._replace(correction=found.get("correction", point.correction))
 
     def choose_steps(self, bridge: Bridge, frames: Tensor) -> None:
-        """Fit the bridge's coarse level and its steps to `frames`."""
+        """Fit the bridge's steps to `frames`."""
         if not self.fixed_steps:
-            bridge.find_coarse_level(frames)
             bridge.choose_steps(frames, self.options.tolerance, self.options.dt)
 
     def improve(self, bridge: Bridge, point: Iterate) -> Iterate:
@@ -103,19 +127,38 @@ class Search:
     def _gauss_newton(self, bridge: Bridge, point: Iterate) -> Iterate:
         """Treat the whole horizon as one window for as long as its linearisation holds."""
         near = is_near(point)
+        if near and self._windows_are_cheaper(bridge, point):
+            point = self.frame_by_frame(bridge, chosen_for_flow=True)
+            self._record(point.residual)
         while self.remaining:
             trial = None
             if near:
-                correction = self.correction(bridge, point)
-                size = largest_share(correction, point.frames)
+                is_last = largest_share(point.defects, point.frames) <= LAST_DEFECTS * self.options.tolerance
+                point = self.linearised(bridge, point, is_last)
+                assert point.correction is not None
+                size = largest_share(point.correction, point.frames)
                 if size <= self.options.tolerance / 2:
-                    return point._replace(correction=correction)
+                    return point
                 near = size <= FAR
-                trial = self._line_search(bridge, point, correction) if near else None
+                trial = self._line_search(bridge, point, point.correction) if near else None
+                if trial is not None and size < SAME_FLOW:
+                    trial = self._informed_by(point, size, trial)
             point = self.frame_by_frame(bridge, near) if trial is None else trial
             near = True
             self._record(point.residual)
         return point
+
+    def _informed_by(self, point: Iterate, step_size: float, trial: Iterate) -> Iterate:
+        """`trial`, which lies a small step from `point`, with what need not be measured again."""
+        shrinking = (rms(trial.defects).sum() / rms(point.defects).sum()).item()
+        is_negligible = step_size * shrinking < NEGLIGIBLE * self.options.tolerance
+        return trial._replace(correction=-trial.defects if is_negligible else None, time_error=point.time_error)
+
+    def _windows_are_cheaper(self, bridge: Bridge, point: Iterate) -> bool:
+        """Whether a costly horizon would need several updates, each of which costs twice its one-frame windows."""
+        needs_several = largest_share(point.defects, point.frames) ** 2 > self.options.tolerance
+        steps = sum(bridge.intervals) / bridge.dt
+        return needs_several and self.options.iterations is None and steps * bridge.initial.numel() > COSTLY_MODE_STEPS
 
     def _line_search(self, bridge: Bridge, point: Iterate, correction: Tensor) -> Iterate | None:
         for halvings in range(HALVINGS + 1):

@@ -1,46 +1,24 @@
 """Refine trajectories, from a model's last layer or from any prediction, and estimate their errors."""
 
-import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.bridge import Bridge
 from finetune.estimate import LARGEST_ERROR, distance
+from finetune.history.sampling import Sampling
 from finetune.layer import TunedModel, frozen
-from finetune.optimizers import Search
-from finetune.problem import Problem, pose, reconsidered
-from finetune.residuals import checked_trajectories, defect_norm
+from finetune.problem import Problem, pose
+from finetune.residuals import checked_trajectories
 from finetune.results import Refinement, Report, trusted_until
 from finetune.settings import Tuning
-from finetune.status import status
-from finetune.tuning import Tuned, tune
+from finetune.solving import Solved, solve_problem
 from fno.models import Forecaster, as_forecaster
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
-from torch_cfd.grid import rms
-from torch_cfd.stepping.integrator import Integrator
 from torch_cfd.stepping.schedule import Times
-
-
-class _Solved(NamedTuple):
-    """A problem, the prediction's spectra with every mode of its grid, and how tuning went."""
-
-    problem: Problem
-    predicted: Tensor
-    tuned: Tuned
-    residuals: list[float]
-    dt: float
-
-    @property
-    def refined(self) -> Tensor:
-        if len(self.residuals) == 1 and self.tuned.failure is not None:
-            return self.predicted
-        return self.problem.flow.grid.complete.retain(self.tuned.point.frames).to(self.predicted)
 
 
 def refine(
@@ -138,12 +116,13 @@ def tune_model(network: Forecaster, known: Tensor, problem: Problem, options: Tu
         spectra, slope = untuned(problem).spectra(known[None], steps)
         return spectra[0]
 
-    solved = _solve(problem, predict, options)
-    model = untuned(solved.problem).changed_by((solved.refined - solved.predicted)[None], slope)
-    with torch.no_grad():
-        refined = model.spectra(known[None], steps)[0][0]
-    result = _result(solved, solved.problem.sampling.observe(solved.predicted), refined, start)
+    solved = solve_problem(problem, predict, options)
+    result = _result(solved, solved.problem.sampling.observe(solved.predicted), start)
+    model = untuned(solved.problem)
+    refined = solved.predicted if solved.is_untouched else model.grid.retain(solved.tuned.point.frames)
+    model = model.changed_by((refined - solved.predicted)[None], slope)
     result.model = model.simplest(has_gaps=bool(known.isnan().any()))
+    result.seconds = time.perf_counter() - start
     return result
 
 
@@ -152,57 +131,22 @@ def _refine_prediction(
 ) -> Refinement:
     start = time.perf_counter()
     prediction = prediction.reshape(len(prediction), -1, *flow.grid.shape)
-    spectra = flow.grid.complete.to_spectral(prediction)
+    spectra = flow.grid.complete.to_spectral(prediction, repeatable=True)
     problem = pose(flow, known, times, options)
-    solved = _solve(problem, lambda problem: problem.flow.grid.complete.retain(spectra), options)
-    return _result(solved, prediction, solved.refined, start)
+    solved = solve_problem(problem, lambda problem: problem.flow.grid.complete.retain(spectra), options)
+    return _result(solved, prediction, start)
 
 
-def _solve(problem: Problem, predict: Callable[[Problem], Tensor], options: Tuning) -> _Solved:
-    """Tune, and start again on a finer grid if the flow turns out to need one."""
-    solved = _tune(problem, predict(problem), options)
-    revised = reconsidered(problem, solved.tuned.solution, options)
-    if revised.flow.grid == problem.flow.grid:
-        return solved._replace(problem=revised)
-    return _tune(revised, predict(revised), options)
-
-
-def _tune(problem: Problem, predicted: Tensor, options: Tuning) -> _Solved:
-    if not rms(predicted).sum().isfinite():
-        raise InputError("the prediction holds NaN or infinite values")
-    status("measuring the residual")
-    flow = problem.flow
-    with torch.no_grad():
-        bridge = Bridge(Integrator(flow, problem.state, options.stepper), problem.state, problem.times)
-    # The floor's step was chosen for the default scheme. Any other needs its own.
-    fixed_dt = problem.dt if options.stepper == "etdrk4" else None
-    if fixed_dt is not None:
-        bridge.dt = min(fixed_dt, options.dt or math.inf)
-        bridge.tangent_dt = fixed_dt
-    search = Search(options.but(tolerance=problem.tolerance), fixed_steps=fixed_dt is not None)
-    admissible = flow.constrained(flow.grid.retain(predicted))
-    frames = admissible.to(problem.state)
-    search.choose_steps(bridge, frames)
-    first = search.evaluate(bridge, frames)
-
-    before = first.residual
-    if admissible is not predicted:
-        complete = flow.grid.complete
-        outside = defect_norm(complete, predicted - complete.retain(admissible), bridge.intervals, options.norm)
-        before = math.hypot(before, outside)
-    tuned = tune(bridge, first, search, problem.state_error)
-    return _Solved(problem, predicted, tuned, [before, *search.residuals], bridge.dt)
-
-
-def _result(solved: _Solved, prediction: Tensor, refined: Tensor, start: float) -> Refinement:
-    """`prediction` is (time, field, *shape), and `refined` the result's spectra."""
+def _result(solved: Solved, prediction: Tensor, start: float) -> Refinement:
+    """`prediction` is (time, field, *shape)."""
     problem, _, tuned, residuals, dt = solved
-    untouched = solved.refined is solved.predicted
+    untouched = solved.is_untouched
+    refined = solved.predicted if untouched else tuned.point.frames.to(solved.predicted)
     trajectory = prediction if untouched else problem.sampling.observe(refined)
     solution = problem.sampling.observe(tuned.solution.to(refined))
     floor = problem.floor.hypot(tuned.inherited).clamp(max=LARGEST_ERROR)
     before = distance(prediction, solution).hypot(floor)
-    after = distance(trajectory, solution).hypot(floor)
+    after = before if untouched else _distance_after(solved).hypot(floor)
     report = Report(
         residuals,
         residuals[0] if untouched else tuned.point.residual,
@@ -220,3 +164,15 @@ def _result(solved: _Solved, prediction: Tensor, refined: Tensor, start: float) 
     prediction, trajectory, fine = (frames.squeeze(1) for frames in (prediction, trajectory, fine))
     seconds = time.perf_counter() - start
     return Refinement(problem.times[1:], prediction, trajectory, fine, state, flow, report, seconds)
+
+
+def _distance_after(solved: Solved) -> Tensor:
+    """Of the tuned frames from the solution. Where a smaller grid than the frames' holds both, its points serve."""
+    sampling = solved.problem.sampling
+    tuned = solved.tuned
+    if tuned.solution.shape[1:] != solved.problem.state.shape and not sampling.points:
+        own = sampling.grid.holding(tuned.solution)
+        sampling = Sampling(sampling.grid.resized(list(map(min, own.shape, sampling.grid.shape))))
+    return distance(
+        *(sampling.observe(spectra.to(solved.predicted)) for spectra in (tuned.point.frames, tuned.solution))
+    )

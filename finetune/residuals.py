@@ -1,54 +1,91 @@
 """The residual R_i = (ω_i − Φ(ω_{i−1})) / Δt_i, and its norms."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from finetune import quadrature
 from finetune.bridge import Bridge
+from finetune.smaller import smallest_grid
+from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid
-from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.schedule import Times, checked_times
 
 NORMS = ("h-1", "l2")
+METHODS = ("solver", "quadrature")
 BRIDGE_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}
 """The error of the solver's steps that is negligible at each precision."""
 
 
-def residual(flow: Equation, frames: Tensor, times: Times, dt: float | None = None, stepper: str = "etdrk4") -> Tensor:
-    """The residual of every frame but the first, with the solver Φ as the bridge between them. It is differentiable.
+def residual(
+    flow: Equation,
+    frames: Tensor,
+    times: Times,
+    dt: float | None = None,
+    stepper: str = "etdrk4",
+    *,
+    tolerance: float | None = None,
+    method: str = "solver",
+) -> Tensor:
+    """The residual of every frame but the first. It is differentiable.
 
     Args:
         flow: The equation.
         frames: (..., time, [field,] *shape), of which the first is known.
         times: (time,).
-        dt: Bounds Φ's step. By default each trajectory gets steps whose error is negligible at its precision.
+        dt: Bounds Φ's step. By default each trajectory gets steps that meet the `tolerance`.
         stepper: A name from `torch_cfd.STEPPERS`.
+        tolerance: The relative error that Φ may add up to. By default it is negligible at the frames' precision.
+        method: "solver" takes the solver as Φ. "quadrature" integrates N through its values at the frames, which is
+            many times cheaper, and as accurate as the frames resolve time.
 
     Returns:
         (..., time − 1, [field,] *shape).
     """
     times, trajectories, batch_shape = checked_trajectories(flow, frames, times)
+    if method not in METHODS:
+        raise InputError(f"method must be 'solver' or 'quadrature'; got {method!r}")
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise InputError(f"tolerance must lie between 0 and 1; got {tolerance}")
+    if method == "quadrature" and (dt, stepper, tolerance) != (None, "etdrk4", None):
+        raise InputError("the quadrature takes no steps, so it has no dt, stepper or tolerance")
     states = flow.to_state(trajectories)
-    integrator = Integrator(flow, states[:, 0].reshape(*batch_shape, *states.shape[2:]), stepper)
+    integrator = integrator_for(flow, states[:, 0].reshape(*batch_shape, *states.shape[2:]), stepper, compiled=True)
     ends = []
     for sample, state in enumerate(states):
+        if method == "quadrature":
+            ends.append(quadrature.propagate(integrator, state, times, sample))
+            continue
         bridge = Bridge(integrator, state[0], times, sample)
-        if dt is None:
-            bridge.choose_steps(state[1:], BRIDGE_ACCURACY[frames.dtype])
-        else:
+        if dt is not None:
             bridge.dt = dt
-        ends.append(bridge.propagate(state[1:]))
+            ends.append(bridge.propagate(state[1:]))
+            continue
+        found = None if tolerance is None else _on_smaller_grid(bridge, state, tolerance)
+        ends.append(_bridged(bridge, state, tolerance or BRIDGE_ACCURACY[frames.dtype]) if found is None else found)
+    integrator.release_tables()
     intervals = torch.from_numpy(np.diff(times)).to(frames).view(-1, *[1] * len(flow.field_shape))
-    result = (trajectories[:, 1:] - flow.to_field(torch.stack(ends))) / intervals
+    result = flow.to_field(torch.stack(ends) if len(ends) > 1 else ends[0][None])
+    result = result.sub_(trajectories[:, 1:]).div_(-intervals)
     if not result.sum().isfinite():
-        raise InputError(f"the solver blew up between two frames; use a smaller dt than {dt or bridge.dt:g}")
+        raise InputError(f"the solver blew up between two frames; use a smaller {'dt' if dt else 'tolerance'}")
     return result.view(*batch_shape, *result.shape[1:])
 
 
 def residual_norm(
-    flow: Equation, frames: Tensor, times: Times, norm: str = "h-1", dt: float | None = None, stepper: str = "etdrk4"
+    flow: Equation,
+    frames: Tensor,
+    times: Times,
+    norm: str = "h-1",
+    dt: float | None = None,
+    stepper: str = "etdrk4",
+    **options: Any,
 ) -> Tensor:
     """The RMS over frames of |R_i|, with |R|² = Σ_k w(k) |R̂(k)|². It is differentiable.
 
@@ -59,13 +96,14 @@ def residual_norm(
         norm: "l2" for w = 1, or "h-1" for w = |k|⁻² and no mean.
         dt: As for `residual`.
         stepper: As for `residual`.
+        **options: `tolerance` and `method`, as for `residual`.
 
     Returns:
         (...).
     """
     if norm not in NORMS:
         raise InputError(f"norm must be 'h-1' or 'l2'; got {norm!r}")
-    power, wavenumbers = flow.grid.power(residual(flow, frames, times, dt, stepper))
+    power, wavenumbers = flow.grid.power(residual(flow, frames, times, dt, stepper, **options))
     if norm == "h-1":
         squared = torch.as_tensor(sum(k**2 for k in wavenumbers))
         power = power * squared.reciprocal().nan_to_num(posinf=0.0).to(power)
@@ -73,6 +111,26 @@ def residual_norm(
     positive = square > 0
     root = torch.where(positive, square, 1.0).sqrt()  # the root has no gradient at 0
     return torch.where(positive, root, 0.0)
+
+
+def _bridged(bridge: Bridge, states: Tensor, tolerance: float) -> Tensor:
+    bridge.choose_steps(states[1:], tolerance)
+    return bridge.propagate(states[1:])
+
+
+def _on_smaller_grid(bridge: Bridge, states: Tensor, tolerance: float) -> Tensor | None:
+    """Φ of the `states` (time, field, *modes), if a smaller grid holds them, the source and the result. Else None."""
+    integrator = bridge.integrator
+    sources = integrator.sources
+    is_tracked = integrator.term.tracked or records_graph(states, integrator.linear, *sources.tensors)
+    if is_tracked or is_transformed() or math.prod(sources.batch_shape) > 1:
+        return None
+    held = states if sources.steady is None else torch.cat([states, sources.steady])
+    grid = smallest_grid(bridge.flow, held, tolerance)
+    if grid == bridge.grid:
+        return None
+    ends = _bridged(bridge.on(grid), grid.retain(states), tolerance)
+    return ends if grid.tail(ends).max() <= tolerance else None
 
 
 def defect_norm(grid: Grid, defects: Tensor, intervals: list[float], norm: str) -> Tensor:

@@ -10,6 +10,7 @@ from finetune.history.levels import Level
 from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sweeps import Sweep
+from finetune.smaller import on_grid, smallest_grid
 from finetune.status import status
 from torch_cfd.consistency import FrameCheck
 from torch_cfd.equations.base import Equation
@@ -22,6 +23,8 @@ from torch_cfd.stepping.solver import trajectory
 EXACT_MISFIT = 1e-6
 """Frames are exact if the solver on their grid misses the last by less. Single precision allows little better."""
 CHECK_TOLERANCE = 1e-7
+CHECK_TAIL = 0.01
+"""The check runs on a smaller grid if both frames have less than this share of its tolerance beyond that."""
 RESOLVED_TAIL = 1e-4
 """A lone frame cannot be tested. It counts as exact if its `Grid.tail` is below this."""
 STEADY_CHANGE = 1e-2
@@ -66,9 +69,11 @@ def last_step_misfit(flow: Equation, observations: Observations) -> float:
     if len(spectra) == 1:
         return 0.0 if observations.grid.tail(spectra).max() < RESOLVED_TAIL else math.inf
     earlier, last = observations.times[-2:].tolist()
+    small = on_grid(flow, smallest_grid(flow, flow.grid.retain(spectra), CHECK_TOLERANCE * CHECK_TAIL))
+    start = small.grid.retain(start)
     try:
         with torch.no_grad():
-            (block,) = trajectory(Integrator(flow, start), start, [last], None, earlier, CHECK_TOLERANCE)
+            (block,) = trajectory(Integrator(small, start), start, [last], None, earlier, CHECK_TOLERANCE)
     except BlowUpError:
         return math.inf
     difference = observations.grid.retain(block.frames[0]) - spectra[1:]

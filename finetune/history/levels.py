@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from finetune.bridge import MOST_STEPS, intervals_between, too_far_apart
+from finetune.smaller import on_grid
 from torch_cfd.equations.base import Equation
 from torch_cfd.grid import Grid, rms
 from torch_cfd.stepping.integrator import Integrator
@@ -114,11 +115,6 @@ class Level:
 
     def _step(self, states: Tensor, index: int, dt: float, steps: int) -> Tensor:
         return self.integrator.advance(states, float(self.times[index]), dt, steps)[:, 0]
-
-
-def on_grid(flow: Equation, grid: Grid) -> Equation:
-    """`flow` on `grid`, without rebuilding one that is there already."""
-    return flow if flow.grid == grid else flow.on(grid)
 
 
 def finer_grids(flow: Equation, than: Grid) -> Iterator[Grid]:

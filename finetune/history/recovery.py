@@ -12,13 +12,14 @@ from torch import Tensor
 from finetune.history import checks
 from finetune.history.findings import Findings, Kind
 from finetune.history.gains import BETTER, gain_after_fit, is_still_falling, with_best_gain
-from finetune.history.levels import Level, finer_grids, on_grid
+from finetune.history.levels import Level, finer_grids
 from finetune.history.observations import FEWEST_TESTS, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
 from finetune.history.variational import fit_start, prior_power
 from finetune.settings import History
+from finetune.smaller import on_grid
 from finetune.status import status
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError

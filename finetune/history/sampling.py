@@ -33,7 +33,7 @@ class Sampling:
     def observe(self, spectra: Tensor) -> Tensor:
         """The frames (..., *shape) of spectra (..., *modes) of any size."""
         if not self.points:
-            return self.grid.to_physical(spectra)
+            return self.grid.to_physical(spectra, repeatable=True)
         fine, sampled = self._holding(spectra.shape[-self.grid.ndim :])
         return fine.to_physical(spectra)[sampled]
 

@@ -134,9 +134,9 @@ def test_the_estimate_needs_no_truth_and_no_tuning(forced, size):
 def test_a_flow_that_is_smooth_for_its_grid_is_refined_on_a_coarser_one(monkeypatch):
     flow, times = forced_flow(96, viscosity=1e-2), 0.2 * np.arange(6)
     truth = cfd.solve(flow, 0.3 * smooth(flow.grid), times + 1, 0.004)
-    grids, correction = [], Bridge.correction
+    grids, correction = [], Bridge.corrections
     monkeypatch.setattr(
-        Bridge, "correction", lambda bridge, *more: grids.append(bridge.grid.shape[0]) or correction(bridge, *more)
+        Bridge, "corrections", lambda bridge, *more: grids.append(bridge.grid.shape[0]) or correction(bridge, *more)
     )
     (result,) = finetune.refine_frames(flow, perturbed(flow, truth, 0.01), times)
     assert grids[0] < 96
