@@ -14,10 +14,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import commands, cylinder, flows, interfaces, losses, networks, solver, studies
+from benchmarks import commands, cylinder, flows, interfaces, losses, networks, refinement, solver, studies
 from benchmarks.harness import Bench, Row
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.plots.trajectory import new_figure, save
+
+GPU_RATIO = 2
+"""The target of every race on a GPU."""
 
 
 class Suite(NamedTuple):
@@ -44,6 +47,7 @@ SUITES = {
         "8× in the geometric mean, and no case under 4×",
         lambda rows: mean_ratio(rows) >= 8 and all_above(4)(rows),
     ),
+    "large": Suite(solver.large, "4×", all_above(4)),
     "gradient": Suite(solver.gradient, "3×", all_above(3)),
     "calls": Suite(interfaces.calls, "1.5×", all_above(1.5)),
     "closures": Suite(interfaces.closures, "3×", all_above(3)),
@@ -62,7 +66,9 @@ SUITES = {
     ),
     "networks": Suite(networks.networks, "3×", all_above(3)),
     "refinement": Suite(
-        networks.refinement, "at most 6 direct solves", lambda rows: all(row["direct solves"] <= 6 for row in rows)
+        refinement.refinement,
+        "each at most its target",
+        lambda rows: all(row["direct solves"] <= row["target"] for row in rows if "target" in row),
     ),
     "bsp": Suite(losses.bsp, "at most twice the transforms", lambda rows: all(row["cost"] <= 2 for row in rows)),
     "generation": Suite(commands.generation, "200×", all_above(200)),
@@ -126,10 +132,10 @@ def main() -> int:
         "--full", action="store_true", help="every combination of size, batch, precision and rule; it takes hours"
     )
     parser.add_argument(
-        "--run",
+        "--runs",
         type=Path,
-        default=Path("runs/forced-turbulence-paper"),
-        help="a spectral-refiner folder, for its model (default: %(default)s)",
+        default=Path("runs"),
+        help="holds the models of `python -m benchmarks.forecasts` (default: %(default)s)",
     )
     parser.add_argument(
         "--out",
@@ -152,7 +158,7 @@ def main() -> int:
                 options.device,
                 options.repeats,
                 options.full,
-                options.run,
+                options.runs,
                 options.pyqg,
                 options.dedalus,
             )
@@ -172,6 +178,8 @@ def main() -> int:
                 draw(name, rows, options.out / f"{name}.png")
             if len(rows) > 1 and "ratio" in rows[0]:
                 print(f"\nGeometric mean: {mean_ratio(rows):.1f}×.")
+            if options.device == "cuda" and "ratio" in rows[0]:
+                suite = suite._replace(target=f"{GPU_RATIO}× on a GPU", met=all_above(GPU_RATIO))
             if suite.target:
                 missed |= not suite.met(rows)
                 print(f"Target, {suite.target}: {'met' if suite.met(rows) else 'MISSED'}.", flush=True)

@@ -15,11 +15,13 @@ MINUTES = 9.5
 """For everything. A part that is still running then is stopped, and the report says so."""
 VARIABLES = {"TQDM_DISABLE": "1"}
 TESTS = {
-    "The solver's tests": ["tests/gpu/device_checks.py"],
+    "The GPU's tests": ["tests/gpu/device_checks.py", "tests/gpu/test_commands.py"],
     "Other tests": ["tests/solver", "tests/models", "tests/refinement", "-k", "cuda"],
 }
+WORKERS = min(8, os.cpu_count() or 1)
+"""The tests spend most of their time compiling on the host."""
 SUITES_WITHOUT_PEERS = ("forcings", "modules")
-SUITES_WITH_PEERS = ("gradient", "calls", "accuracy", "steps")
+SUITES_WITH_PEERS = ("large", "steps", "gradient", "calls", "closures", "equations", "networks", "accuracy")
 
 
 def section(title: str, arguments: list[str], deadline: float) -> tuple[str, bool]:
@@ -68,7 +70,10 @@ def main() -> int:
         suites += SUITES_WITH_PEERS
     else:
         sections.append("The peers are not installed, so their suites were left out.\n")
-    parts = {title: ["-m", "pytest", "-q", "--tb=short", *paths] for title, paths in TESTS.items()}
+    parts = {
+        title: ["-m", "pytest", "-q", "--tb=short", f"--numprocesses={WORKERS}", *paths]
+        for title, paths in TESTS.items()
+    }
     flags = ["--device", "cuda", "--peers", str(options.peers.absolute()), "--out", str(options.out.absolute())]
     parts |= {f"The suite `{name}`": ["-m", "benchmarks", name, *flags] for name in suites}
     all_passed = True

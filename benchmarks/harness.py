@@ -35,7 +35,7 @@ class Bench:
         device: Where all contestants run.
         repeats: The rounds of each race.
         full: Whether to run every combination of cases.
-        run: The folder of a finished pipeline run.
+        runs: Holds the folders of finished pipeline runs.
         pyqg: The interpreter of pyqg's environment.
         dedalus: That of Dedalus's.
         variables: Environment variables for the peers.
@@ -46,7 +46,7 @@ class Bench:
     device: str
     repeats: int
     full: bool
-    run: Path
+    runs: Path
     pyqg: Path = Path(".venv-pyqg/bin/python")
     dedalus: Path = Path(".venv-dedalus/bin/python")
     variables: Mapping[str, str] = field(default_factory=dict)

@@ -1,29 +1,17 @@
-"""ST-FNO against neuraloperator's 3-D FNO, and refinement against the direct solver."""
+"""ST-FNO against neuraloperator's 3-D FNO."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-import finetune
-import fno
 from benchmarks.harness import Bench, Row
 from fno.losses.objective import Objective
 from fno.models import Forecaster, build
 from fno.settings import ModelConfig, Training
+from fno.training.captured import CapturedPasses
 from fno.training.updates import descend, find_gradients, new_optimizer
-from torch_cfd.diagnostics import relative_error
-from torch_cfd.equations.base import Equation
-from torch_cfd.errors import BlowUpError
-from torch_cfd.runs import flows
-from torch_cfd.runs.presets import PRESETS
-from torch_cfd.stepping.solver import solve
-
-TOLERANCE = 1e-6
-UNSEEN_SAMPLES = (10_000, 10_001, 10_002)
 
 
 def networks(bench: Bench) -> Iterator[Row]:
@@ -64,50 +52,16 @@ def _training_step(model: Forecaster, history: Tensor, future: Tensor) -> Callab
     optimizer = new_optimizer(model, Training())
     objective = Objective(model, Training(), [(history, future)])
 
+    captured = CapturedPasses(list(model.parameters()), history.device) if history.is_cuda else None
+
+    def passes(*frames: Tensor) -> Tensor:
+        loss = objective(*frames, 0.5)
+        find_gradients(optimizer, loss)
+        return loss.detach()
+
     def step() -> None:
-        find_gradients(optimizer, objective(history, future, 0.5))
+        loss = passes(history, future) if captured is None else captured.run(passes, None, history, future)
         descend(optimizer)
+        loss.item()
 
     return step
-
-
-def refinement(bench: Bench) -> Iterator[Row]:
-    """`refine` to 1e-6 at 256², 40 frames, network included, against the cheapest fixed-step solve to 1e-6."""
-    model = fno.load(bench.run / "model", bench.device).double()
-    settings = PRESETS["forced-turbulence"].settings.but(grid=96)
-    coarse = flows.build_equation(settings, settings.computing_shape)
-    equation = flows.build_equation(settings, (256, 256))
-    for index in UNSEEN_SAMPLES:
-        past = solve(coarse, flows.initial_field(settings, index).to(bench.device), settings.times[:10])
-        yield _refinement_row(bench, model, equation, equation.grid.resample(past)[None], f"trajectory {index}")
-
-
-def _refinement_row(bench: Bench, model: Forecaster, equation: Equation, history: Tensor, label: str) -> Row:
-    def refined() -> finetune.Refinement:
-        return finetune.refine(model, history, equation, tolerance=TOLERANCE)[0]
-
-    result = refined()
-    truth = solve(equation, history[0, -1], result.times, result.report.dt / 4)
-
-    def direct(steps: int) -> Tensor:
-        return solve(equation, history[0, -1], result.times, np.diff(result.times)[0] / steps)
-
-    def error(steps: int) -> float:
-        try:
-            return relative_error(direct(steps), truth).max().item()
-        except BlowUpError:
-            return np.inf
-
-    steps = next(steps for steps in itertools.count(1) if error(steps) <= TOLERANCE)
-    achieved = relative_error(result.trajectory, truth).max().item()
-    if not achieved <= TOLERANCE:
-        raise SystemExit(f"{label}: the refined error is {achieved:.1e}")
-    times = bench.race({"direct": bench.timer(lambda: direct(steps)), "refine": bench.timer(refined)})
-    row = {
-        "case": label,
-        "refine, s": times["refine"],
-        "its error": achieved,
-        "solve, s": times["direct"],
-        "solve's error": error(steps),
-    }
-    return row | {"direct solves": times["refine"] / times["direct"]}

@@ -34,6 +34,7 @@ CASES = [
 ]
 """Each size, batch, precision and rule at least once. `--full` runs every combination."""
 TARGET_ERROR = 1e-6
+LARGE_STEPS = 50
 POINT_STEPS = 6_000_000
 """The work in a case, which its number of steps is chosen for."""
 
@@ -63,6 +64,21 @@ def steps(bench: Bench) -> Iterator[Row]:
     """`solve`, with the same scheme, step and retained modes."""
     for case in itertools.product(SHAPES, (1, 16), ("float32", "float64"), ("2/3", "3/2")) if bench.full else CASES:
         yield _turbulence(bench, *case)
+
+
+def large(bench: Bench) -> Iterator[Row]:
+    """Runs that fill a GPU, beside exponax."""
+    cases = [
+        ("decaying-turbulence", 64, 256, "float32", "2/3"),
+        ("decaying-turbulence", 256, 32, "float32", "3/2"),
+        ("decaying-turbulence", 2048, 1, "float32", "2/3"),
+        ("decaying-turbulence", 1024, 1, "float64", "3/2"),
+        ("taylor-green-3d", 192, 1, "float32", "2/3"),
+    ]
+    for preset, n, batch, dtype, dealias in cases:
+        settings = PRESETS[preset].settings.but(grid=n, dtype=dtype, dealias=dealias)
+        problem = Problem(settings, initial_fields(settings, batch, bench.device), 0.25 / n, LARGE_STEPS)
+        yield problem.compare(bench, case_label(settings, batch), {"exponax": "etdrk4"})
 
 
 def gradient(bench: Bench) -> Iterator[Row]:
