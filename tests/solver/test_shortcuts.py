@@ -11,6 +11,8 @@ from helpers import error, noise
 
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import layout, planes
+from torch_cfd.equations import folding
+from torch_cfd.stepping import steppers
 from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
@@ -162,3 +164,27 @@ def test_a_short_run_keeps_the_checks():
         step(flow, math.nan * noise(*PLANE.shape))
     with pytest.warns(cfd.errors.ResolutionWarning):
         step(FLOWS[2](cfd.Kolmogorov(4, 100.0)), PLANE.coordinates()[0].sin().expand(PLANE.shape))
+
+
+@pytest.mark.parametrize("shape", [(8, 10), (6, 7, 8)])
+def test_folded_symbols_and_tables_in_pieces_change_nothing(shape, monkeypatch):
+    def solved():
+        flow = cfd.NavierStokesVelocity(cfd.Grid(shape), 0.1, closure=cfd.closures.Smagorinsky(0.2))
+        result = cfd.solve(flow, noise(2, *flow.field_shape), [0.02], 0.01)
+        return result, sum(symbol.numel() for symbol in flow.polynomial_term().symbols.stored)
+
+    plain, plain_size = solved()
+    monkeypatch.setattr(folding, "LEAST_BYTES", 0)
+    monkeypatch.setattr(steppers, "WHOLE_ELEMENTS", 16)
+    folded, folded_size = solved()
+    assert error(folded, plain) < 1e-15
+    assert folded_size < 0.7 * plain_size
+
+
+def test_a_symbol_without_a_parity_is_stored_whole(monkeypatch):
+    monkeypatch.setattr(folding, "LEAST_BYTES", 0)
+    kx, ky, kz = cfd.Grid((8, 8, 8)).wavenumbers()
+    symbols = [kx * ky**2 + 0 * kz, (kx + 1) * ky * kz, noise(7, 7, 4)]
+    kept = folding.SymbolList(symbols)
+    assert all(map(torch.equal, kept, symbols))
+    assert [tuple(part.shape) for part in kept.stored] == [(4, 4, 4), (7, 4, 4), (7, 7, 4)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_cfd.derivatives import is_tracked
 from torch_cfd.devices import on_host
+from torch_cfd.equations.folding import SymbolList
 from torch_cfd.equations.polynomial import Coefficients, traced
 from torch_cfd.equations.wiring import Link, Monomial, Wiring, size_classes
 from torch_cfd.errors import InputError
@@ -44,7 +45,7 @@ class PolynomialTerm:
 
     grid: Grid
     wiring: Wiring
-    symbols: list[Tensor]
+    symbols: SymbolList
     packed: dict[Any, Tensor] = field(default_factory=dict, repr=False)
     padded: bool = True
 
@@ -89,7 +90,7 @@ class PolynomialTerm:
         ]
         inputs = [gathered[factor] for factor in used]
         outputs = [targets for _, targets in live]
-        symbols: list[Tensor] = []
+        symbols = SymbolList()
         wiring = Wiring(
             fields=len(tendencies),
             gather=_links(inputs, symbols),
@@ -103,7 +104,7 @@ class PolynomialTerm:
     @classmethod
     def zero(cls, grid: Grid, fields: int) -> Self:
         """N = 0 for this many fields."""
-        return cls(grid, Wiring(fields, (), (), (), (), ()), [])
+        return cls(grid, Wiring(fields, (), (), (), (), ()), SymbolList())
 
     def __add__(self, other: "PolynomialTerm") -> "PolynomialTerm":
         """The sum of two terms on the same grid and fields."""
@@ -125,17 +126,17 @@ class PolynomialTerm:
     @cached_property
     def tracked(self) -> bool:
         """Whether derivatives pass through any symbol."""
-        return any(map(is_tracked, self.symbols))
+        return any(map(is_tracked, self.symbols.stored))
 
     @cached_property
     def differs_by_sample(self) -> bool:
         """Whether any symbol has batch dimensions."""
-        return any(symbol.ndim > self.grid.ndim for symbol in self.symbols)
+        return any(symbol.ndim > self.grid.ndim for symbol in self.symbols.stored)
 
     @cached_property
     def symbol_sizes(self) -> list[float]:
         """The largest magnitude of each symbol."""
-        return list(map(_size, self.symbols))
+        return list(map(_size, self.symbols.stored))
 
     @cached_property
     def tangent(self) -> Self:
@@ -294,16 +295,15 @@ def _live_products(
             yield numeric, targets
 
 
-def _links(rows: Sequence[dict[int, Tensor]], symbols: list[Tensor]) -> tuple[Link, ...]:
-    """Split each symbol into its real and imaginary part, and append those that matter to `symbols`."""
+def _links(rows: Sequence[dict[int, Tensor]], symbols: SymbolList) -> tuple[Link, ...]:
+    """Split each symbol into its real and imaginary part, and put those that matter into `symbols`."""
     links = []
     for target, row in enumerate(rows):
         for source, symbol in row.items():
             parts = {1: symbol.real, 1j: symbol.imag} if symbol.is_complex() else {1: symbol}
             for unit, part in parts.items():
                 if _matters(part):
-                    links.append(Link(target, source, unit, len(symbols)))
-                    symbols.append(part.clone())
+                    links.append(Link(target, source, unit, symbols.place_of(part)))
     return tuple(links)
 
 

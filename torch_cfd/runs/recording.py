@@ -95,7 +95,8 @@ class Recorder:
         self.indices = [blueprint.samples[row] for row in rows]
         self.state = torch.stack([ensemble.initial_state(index, device) for index in self.indices])
         self.tails = np.zeros(len(rows))
-        self.integrator = Integrator(ensemble.equation(self.indices), self.state, self.settings.stepper)
+        example = self.state.new_zeros(()).expand_as(self.state)  # so that the first state can be freed
+        self.integrator = Integrator(ensemble.equation(self.indices), example, self.settings.stepper)
         self._sampler = Sampler(self.settings, ensemble.shape)
         self._filtered = None if self.settings.filter == "none" else Filtered(ensemble, self.indices)
 
@@ -104,7 +105,7 @@ class Recorder:
         """The frames from `start` to before `stop`, from `state` at time `t0`. It ends up at the last of them."""
         times = self.blueprint.times[start:stop]
         blocks = trajectory(self.integrator, self.state, times, self.settings.dt, t0, self.settings.tolerance)
-        ends = self.state.clone()
+        ends = torch.empty_like(self.state)
         try:
             for members, first, frames in blocks:
                 if members is None:

@@ -107,6 +107,7 @@ def _record(recorder: Recorder, writer: Writer, t0: float) -> None:
             slot = (slot + 1) % RESTART_SLOTS
             for piece in recorder.pieces(times[done - 1] if done else t0, done, stop):
                 writer.store(piece)
+                del piece  # a large grid needs the room
             writer.put("restart", (0, slot), torch.view_as_real(recorder.state).cpu().numpy())
             writer.put("restart_frames", (0, slot), stop)
             writer.frames_written[0] = stop

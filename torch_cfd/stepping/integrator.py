@@ -17,6 +17,7 @@ from torch_cfd.backends.cuda import Scheme, StepGraphs
 from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
+from torch_cfd.equations.folding import SymbolList
 from torch_cfd.equations.fused import Fused
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
@@ -302,7 +303,7 @@ class Integrator:
         if term.differs_by_sample:
             ndim = self.equation.grid.ndim
             own = [rows(self._per_sample(symbol), samples) if symbol.ndim > ndim else symbol for symbol in term.symbols]
-            return replace(term, symbols=own).in_torch(state)
+            return replace(term, symbols=SymbolList(own)).in_torch(state)
         if not term.wiring.products:
             return torch.zeros_like
         if not self._kernel_serves(state):

@@ -18,6 +18,8 @@ FRACTIONS = np.linspace(0, 1, 17)[1:]
 """The modes that are examined, as fractions of the highest."""
 SINGLE_RANGE = (1e-15, 1e15)
 """Speeds need only single precision. States of other sizes are rescaled for it."""
+PIECE_NUMBERS = 2**20
+"""Norms are taken in pieces of this size, since each is first copied into float64."""
 STIFFNESS_MARGIN = 1.1
 """Runge–Kutta's stable region is this much narrower between the axes, where a penalty's damping meets advection."""
 
@@ -104,4 +106,8 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 def _norms(state: Tensor) -> Tensor:
     """In float64, where the squares of float32 values can neither vanish nor overflow."""
-    return torch.linalg.vector_norm(torch.view_as_real(state.detach()).flatten(1), dim=1, dtype=torch.float64)
+    numbers = torch.view_as_real(state.detach()).flatten(1)
+    if numbers.is_cuda or numbers.shape[1] <= PIECE_NUMBERS:
+        return torch.linalg.vector_norm(numbers, dim=1, dtype=torch.float64)
+    pieces = [torch.linalg.vector_norm(piece, dim=1, dtype=torch.float64) for piece in numbers.split(PIECE_NUMBERS, 1)]
+    return torch.linalg.vector_norm(torch.stack(pieces), dim=0)

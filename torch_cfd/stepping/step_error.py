@@ -39,10 +39,13 @@ class StepError:
         """The error of two trial `steps` from each row of `state`, where nothing depends on time."""
         state = state.detach()
         trial = steps.instead(every=2)
-        return self.of(state, self.integrator.advance_rows(state, trial, samples), trial, samples)
+        round_off = self._round_off(state, trial, samples) if self._is_near_round_off(state) else None  # with room left
+        return self.of(state, self.integrator.advance_rows(state, trial, samples), trial, samples, round_off)
 
     @torch.no_grad()
-    def of(self, start: Tensor, frames: Tensor, taken: RowSteps, samples: list[int]) -> np.ndarray:
+    def of(
+        self, start: Tensor, frames: Tensor, taken: RowSteps, samples: list[int], round_off: np.ndarray | None = None
+    ) -> np.ndarray:
         """The largest error in any frame and field, for each row.
 
         Args:
@@ -50,6 +53,7 @@ class StepError:
             frames: (row, frame, field, *modes).
             taken: The steps that gave them, with 2 or more between frames.
             samples: Which of the batch's samples the rows are.
+            round_off: That of one step, if it has been measured.
         """
         start = start.detach()
         frames = frames.detach()
@@ -63,23 +67,30 @@ class StepError:
         sizes = self._norms(frames)
         distance = self._norms(frames - start[:, None]) + LEAST_CHANGE * steps * sizes
         gain = (every / fewer)[:, None, None] ** self.integrator.stepper.order - 1
-        tolerance = max(self.tolerance, CLOSURE_NOISE * self.integrator.sources.coarsest_eps)
+        tolerance = self._effective_tolerance
         limits = torch.finfo(frames.dtype)
         # In the tiny steps beside a jump, equal increments round the same way each time.
         beside_jump = not self.integrator.autonomous and steps.max() <= STEPS_NEAR_A_JUMP
         bias = NOISE_MARGIN * steps * limits.eps * sizes if beside_jump else 0.0
 
-        def errors(round_off: np.ndarray) -> np.ndarray:
-            noise = NOISE_MARGIN * np.sqrt(steps) * round_off + bias
+        def errors(rounding: np.ndarray) -> np.ndarray:
+            noise = NOISE_MARGIN * np.sqrt(steps) * rounding + bias
             return (difference / (gain * tolerance * distance + noise + limits.tiny)).max((1, 2))
 
         with np.errstate(all="ignore"):
-            if tolerance <= FAR_FROM_ROUND_OFF * limits.eps:
-                return errors(self._round_off(start, taken, samples))
+            if self._is_near_round_off(start):
+                return errors(self._round_off(start, taken, samples) if round_off is None else round_off)
             result = errors(limits.eps * self._norms(start[:, None]))
             # A field that is zero but for the others' rounding errors would fail at any step.
             faint = (sizes.min(2) < math.sqrt(limits.eps) * sizes.max(2)).any(1) & (result > 1)
             return np.where(faint, errors(self._round_off(start, taken, samples)), result) if faint.any() else result
+
+    @property
+    def _effective_tolerance(self) -> float:
+        return max(self.tolerance, CLOSURE_NOISE * self.integrator.sources.coarsest_eps)
+
+    def _is_near_round_off(self, like: Tensor) -> bool:
+        return self._effective_tolerance <= FAR_FROM_ROUND_OFF * torch.finfo(like.dtype).eps
 
     def _round_off(self, state: Tensor, taken: RowSteps, samples: list[int]) -> np.ndarray:
         """The rounding error of one step, which no smaller step can remove. It grows with the resolution."""

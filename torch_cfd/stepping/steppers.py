@@ -3,6 +3,7 @@
 The weights are functions of z = L·dt. One formula serves a diagonal L, as a tensor, and a `ModeMatrix`.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from torch_cfd.derivatives import is_tracked
 from torch_cfd.devices import on_host
 from torch_cfd.errors import InputError
 from torch_cfd.stepping.exponentials import ModeMatrix, exponentials
@@ -21,6 +23,8 @@ Rows = list[list[Any]]
 
 SERIAL_ELEMENTS = 2**15
 """torch's grain size: an operation on no more elements than this is never split between threads."""
+WHOLE_ELEMENTS = 2**18
+"""A larger table is computed in pieces."""
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,23 @@ class Stepper:
         is_sent = like.is_cuda and linear.numel() > SERIAL_ELEMENTS  # the host would take as long as many steps
         if is_sent:
             linear = linear.to(like.device)
-        if is_sent or not (linear.is_complex() or coupled):
+        is_plain = not (linear.is_complex() or coupled)
+        if is_sent or (is_plain and (linear.numel() <= WHOLE_ELEMENTS or is_tracked(linear))):
             pattern, weights = self._weights(linear, dt, coupled)
             return Tableau(pattern, torch.stack([weight.to(dtype) for weight in weights]).to(like.device), coupled)
         # torch rounds complex products differently at the end of a thread's share. Fixed pieces of single samples
-        # give the same bits for any batch and thread count.
-        piece_size = max(1, SERIAL_ELEMENTS // linear.shape[1])
-        samples = []
-        for sample in linear.flatten(2).split(1):
-            pieces = []
-            for piece in sample.split(piece_size, 2):
-                pattern, weights = self._weights(piece, dt, coupled)
-                pieces.append(torch.stack(weights).to(dtype))
-            samples.append(torch.cat(pieces, 3))
-        return Tableau(pattern, torch.cat(samples, 1).unflatten(3, linear.shape[2:]).to(like.device), coupled)
+        # give the same bits for any batch and thread count. They also keep a large table's temporaries small.
+        piece_size = max(1, (WHOLE_ELEMENTS if is_plain else SERIAL_ELEMENTS) // linear.shape[1])
+        flat = linear.flatten(2)
+        table = None
+        for sample, start in itertools.product(range(len(flat)), range(0, flat.shape[2], piece_size)):
+            place = (slice(sample, sample + 1), slice(None), slice(start, start + piece_size))
+            pattern, weights = self._weights(flat[place], dt, coupled)
+            piece = torch.stack(weights)
+            table = piece.new_empty((len(weights), *flat.shape), dtype=dtype) if table is None else table
+            table[:, *place] = piece
+        assert table is not None
+        return Tableau(pattern, table.unflatten(3, linear.shape[2:]).to(like.device), coupled)
 
     def _weights(self, linear: Tensor, dt: float, coupled: bool) -> tuple[Pattern, list[Tensor]]:
         """The pattern, and each distinct weight in the shape of `linear`."""

@@ -102,9 +102,9 @@ class Layout:
         """A real or complex `array` (*leading, *modes) as (*leading, column, lead, part, lane)."""
         leading = array.shape[: -self.ndim]
         parts = torch.view_as_real(array.resolve_conj()) if array.is_complex() else array[..., None]
-        padded = parts.new_zeros((*leading, *self.modes[:-1], self.blocks * self.lanes, parts.shape[-1]))
-        padded[..., : self.modes[-1], :] = parts
-        blocked = padded.view(*leading, self.lead, self.columns, self.lanes, -1)
+        missing = self.blocks * self.lanes - self.modes[-1]
+        padded = torch.nn.functional.pad(parts, (0, 0, 0, missing)) if missing else parts
+        blocked = padded.reshape(*leading, self.lead, self.columns, self.lanes, -1)
         return blocked.transpose(-4, -3).transpose(-2, -1).contiguous()
 
     def unpack(self, packed: Tensor) -> Tensor:

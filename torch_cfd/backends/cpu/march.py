@@ -18,6 +18,7 @@ from torch_cfd.derivatives import (
     records_graph,
     under_torch_func,
 )
+from torch_cfd.equations.folding import SymbolList
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.forms import Blend
 from torch_cfd.stepping.drive import Drive
@@ -92,7 +93,7 @@ class _March(torch.autograd.Function):
             return Drive(table, None if spectra is None else Blend(spectra, *ctx.times))
 
         def in_torch(state: Tensor, weights: Tensor, table: Tensor, spectra: Tensor, *symbols: Tensor) -> Tensor:
-            evaluate = (replace(run.term, symbols=list(symbols)) if symbols else run.term).in_torch(state)
+            evaluate = (replace(run.term, symbols=SymbolList(symbols)) if symbols else run.term).in_torch(state)
             forcing = drive_of(table, spectra).whole_table()
             tableau = replace(run.tableau, weights=weights)
             return tableau.march(lambda u, *_: evaluate(u), state, forcing, run.steps, run.every)
