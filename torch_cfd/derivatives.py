@@ -1,6 +1,7 @@
 """Which derivatives are being taken, which decides the path that a computation may use."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,14 +39,19 @@ def is_first_order(cotangent: Tensor) -> bool:
 
 
 def plain_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], wanted: Sequence[bool], cotangent: Tensor
+    function: Callable[..., Any], inputs: Sequence[Tensor | None], wanted: Sequence[bool], cotangent: Any
 ) -> list[Tensor | None]:
-    """In a backward pass, the gradients of the `wanted` `inputs` for a `cotangent`, by running `function` again."""
+    """In a backward pass, the gradients of the `wanted` `inputs`, by running `function` again.
+
+    It returns a tensor or several, and the `cotangent` is of the same form.
+    """
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep a gradient from also flowing through the history that the inputs share.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         result = function(*aliases)
     varied = [alias for alias, needed in zip(aliases, wanted) if needed and alias is not None]
+    if isinstance(result, tuple):  # some may depend on nothing that is varied
+        result, cotangent = zip(*(pair for pair in zip(result, cotangent) if pair[0].requires_grad))
     gradients = iter(torch.autograd.grad(result, varied, cotangent, create_graph=keep_graph, allow_unused=True))
     return [next(gradients) if needed else None for needed in wanted]

@@ -4,13 +4,14 @@ import copy
 import math
 import pickle
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 from helpers import error, noise
 
 import torch_cfd as cfd
-from torch_cfd.backends.cpu import layout, planes
+from torch_cfd.backends.cpu import layout, planes, staged
 from torch_cfd.equations import folding
 from torch_cfd.stepping import steppers
 from torch_cfd.stepping.integrator import Integrator
@@ -188,3 +189,34 @@ def test_a_symbol_without_a_parity_is_stored_whole(monkeypatch):
     kept = folding.SymbolList(symbols)
     assert all(map(torch.equal, kept, symbols))
     assert [tuple(part.shape) for part in kept.stored] == [(4, 4, 4), (7, 4, 4), (7, 7, 4)]
+
+
+class Mixing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(noise(32, 1, seed=3))
+
+    def forward(self, fields):
+        return (self.weight * fields.roll(1, -1).tanh()).mT
+
+
+@pytest.mark.parametrize("stepper", cfd.STEPPERS)
+@pytest.mark.parametrize("more", [{}, {"beta": 1.0, "diffusivities": [0.1], "forcing": cfd.Kolmogorov(2)}])
+def test_a_module_s_stages_give_what_plain_torch_does(stepper, more, monkeypatch):
+    module = Mixing()
+    flow = cfd.NavierStokes2D(cfd.Grid((32, 32)), torch.tensor([0.1, 0.2]).double(), closure=module, **more)
+    initial = noise(2, *flow.field_shape).requires_grad_()
+    march = mock.create_autospec(staged.Stages.march, side_effect=staged.Stages.march)
+    monkeypatch.setattr(staged.Stages, "march", march)
+
+    def results(compiled):
+        frames = cfd.solve(flow, initial, [0.02, 0.03], 0.01, stepper, compiled=compiled)
+        inputs = (initial, module.weight)
+        first = torch.autograd.grad(frames.square().sum(), inputs, retain_graph=True)
+        (slope,) = torch.autograd.grad(frames.square().sum(), initial, create_graph=True)
+        with torch.no_grad():
+            plain = cfd.solve(flow, initial, [0.02, 0.03], 0.01, stepper, compiled=compiled)
+        return frames, plain, *first, *torch.autograd.grad(slope.square().sum(), inputs)
+
+    assert max(map(error, results(True), results(False))) < 1e-12
+    assert march.called

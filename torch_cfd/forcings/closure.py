@@ -35,15 +35,23 @@ class Closure(Forcing):
         axis = -equation.grid.ndim - 1
 
         def source(fields: Tensor) -> Tensor:
-            given = fields.squeeze(axis)
-            given = in_precision_of(self.function, given) if self.dtype is None else given.to(self.dtype)
-            value = self.function(given)
-            if value.shape != given.shape:
-                raise InputError(f"the closure returned the shape {tuple(value.shape)} for {tuple(given.shape)}")
+            given = self.as_given(fields.squeeze(axis))
+            value = self.value_of(given)
             return value if given.ndim == fields.ndim else value.unsqueeze(axis)
 
         spectrum = equation.grid.pointwise(source, flat_batch(equation, state), self.degree)
         return equation.constrained(spectrum if spectrum.shape == state.shape else spectrum.reshape(state.shape))
+
+    def as_given(self, fields: Tensor) -> Tensor:
+        """The `fields` in the precision in which the function gets them."""
+        return in_precision_of(self.function, fields) if self.dtype is None else fields.to(self.dtype)
+
+    def value_of(self, fields: Tensor) -> Tensor:
+        """The source for `fields` (batch, *field_shape)."""
+        value = self.function(fields)
+        if value.shape != fields.shape:
+            raise InputError(f"the closure returned the shape {tuple(value.shape)} for {tuple(fields.shape)}")
+        return value
 
     def snapshot(self) -> Forcing | None:
         return frozen_copy(self, [self.function]) if isinstance(self.function, torch.nn.Module) else None

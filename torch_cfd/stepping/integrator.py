@@ -88,6 +88,7 @@ class Integrator:
         self._example = example
         self._graph_size = GraphSize()
         self._step_graphs: dict[PolynomialTerm, StepGraphs] = {}
+        self._last_stages: tuple[tuple, cpu.staged.Stages] | None = None
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
         fused = Fused.of(equation, example) if compiled else None
         self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
@@ -264,7 +265,9 @@ class Integrator:
         self, block: _Block, times: np.ndarray, polynomial: Callable[[Tensor], Tensor], varying: Varying, state: Tensor
     ) -> Tensor:
         drive = self.sources.drive(varying.timed, times, block.samples)
-        frames = None if varying.closures else self._in_backend(block, state, drive)
+        frames = (
+            self._staged(block, state, drive, varying) if varying.closures else self._in_backend(block, state, drive)
+        )
         if frames is not None:
             return frames
         stage_times = times.tolist()
@@ -289,6 +292,23 @@ class Integrator:
             graphs = self._graphs(block.term, block.tableau)
             return graphs.march(block.tableau.weights, state, drive, block.steps, block.every)
         return None
+
+    def _staged(self, block: _Block, state: Tensor, drive: Drive, varying: Varying) -> Tensor | None:
+        """The frame of a block whose one closure is a function of the fields, from the CPU's stages, if they serve."""
+        is_steady = drive.blend is None and drive.feedback is None and not records_graph(drive.table)
+        if not is_steady or is_transformed() or self.term.tracked or not self.term.wiring.products:
+            return None
+        if not (self._kernel_serves(state) and cpu.staged.supports(self.equation.grid, block.tableau, state)):
+            return None
+        function = self.sources.on_fields(varying.closures, state)
+        if function is None:
+            return None
+        key = (block.tableau, state.shape, None if block.samples is None else tuple(block.samples))
+        last = self._last_stages  # a graph holds them, so its blocks share them
+        if last is None or last[0] != key:
+            forcing = None if drive.table is None else drive.table[:, 0, 0]
+            last = self._last_stages = (key, cpu.staged.Stages(self._kernel_polynomial, block.tableau, forcing, state))
+        return last[1].march(function, state, block.steps)[:, None]
 
     def _kernel_serves(self, state: Tensor) -> bool:
         return self.compiled and cpu.supports(self.term, state)
@@ -315,7 +335,7 @@ class Integrator:
         return lambda spectra: in_kernel(spectra) if self._kernel_serves(spectra) else in_torch(spectra)
 
     @cached_property
-    def _kernel_polynomial(self) -> Callable[[Tensor], Tensor]:
+    def _kernel_polynomial(self) -> cpu.Evaluator:
         return cpu.Evaluator(self.term, self._example)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
@@ -14,6 +14,7 @@ from torch_cfd.derivatives import is_transformed
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.forcings.base import Forced, Forcing, summed
+from torch_cfd.forcings.closure import Closure
 from torch_cfd.forcings.forms import Blend, Feedback
 from torch_cfd.forcings.stirring import RandomRing
 from torch_cfd.parameters import Samples, Selection, per_sample, rows
@@ -73,6 +74,26 @@ class Sources:
         spectra = [part.spectrum(self.equation, time, state) for part in forcings]
         self._note_precision(spectra, state)
         return summed(spectra, self.equation, state)
+
+    def on_fields(self, closures: Sequence[Forcing], like: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The `closures` as a function of the fields of states `like` this one, if they are just that. Else None."""
+        closure, *others = closures
+        is_free = type(self.equation).constrained is Equation.constrained
+        if others or type(closure) is not Closure or closure.degree != 1 or not is_free:
+            return None
+        real = like.dtype.to_real()
+        if closure.as_given(like.new_empty(0, dtype=real)).dtype != real:
+            return None
+
+        def source(fields: Tensor) -> Tensor:
+            value = closure.value_of(fields)
+            if value.dtype == real and value.is_cpu and type(value) is Tensor:
+                return value
+            self.equation.grid.require_field(value)
+            self._note_precision([value], like)
+            return fields.new_empty(fields.shape).copy_(value)
+
+        return source
 
     def varying(self, samples: Samples) -> Varying:
         """The varying parts, with the closures' parameters narrowed to `samples`."""
@@ -183,7 +204,7 @@ class Sources:
         return None
 
     def _note_precision(self, spectra: Sequence[Tensor], state: Tensor) -> None:
-        if state.dtype == torch.complex128 and any(spectrum.dtype == torch.complex64 for spectrum in spectra):
+        if state.dtype == torch.complex128 and any(spectrum.dtype.to_real() == torch.float32 for spectrum in spectra):
             self.coarsest_eps = torch.finfo(torch.float32).eps
 
 

@@ -3,7 +3,8 @@
 docs/kernel.md has a diagram of its memory and a glossary of its terms.
 """
 
+from torch_cfd.backends.cpu import staged
 from torch_cfd.backends.cpu.evaluation import Evaluator
 from torch_cfd.backends.cpu.march import march, supports
 
-__all__ = ["Evaluator", "march", "supports"]
+__all__ = ["Evaluator", "march", "staged", "supports"]

@@ -1,5 +1,6 @@
 """A polynomial term alone, for steps in plain torch that call it at every stage."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +36,19 @@ class Evaluator:
     def values(self, state: Tensor, record: Tensor | None = None) -> Tensor:
         """N(`state`) without derivatives. A `record` receives the packed state."""
         return self._kernel(state, 1, 1, {"record": record}).squeeze(1)
+
+    def prepared(self, like: Tensor, is_adjoint: bool) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """`values` for contiguous states `like` this one, or if it `is_adjoint`, N′ᵀ at the state in a record."""
+        shape = like.shape
+        name = "base" if is_adjoint else "record"
+        call = self.run.kernel(is_adjoint).prepared(len(like), 1, 1, {name: self.run.tape(like, 1, 1)})
+
+        def evaluate(state: Tensor, record: Tensor | None) -> Tensor:
+            result = like.new_empty(shape)
+            call(state, result, **{name: record})
+            return result
+
+        return evaluate
 
     @cached_property
     def _kernel(self) -> Kernel:

@@ -1,12 +1,12 @@
 """Run a kernel of time steps on torch tensors."""
 
 import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from torch_cfd.backends.cpu.runtime import compiled, parallel_for_address, working_memory
+from torch_cfd.backends.cpu.runtime import compiled, own_memory, parallel_for_address, working_memory
 from torch_cfd.backends.cpu.spec import ARGUMENTS, STRIDED_ARRAYS, KernelSpec
 
 SHARE_FROM = 24 * 1024
@@ -56,35 +56,55 @@ class Kernel:
         """
         state = state.resolve_conj().contiguous()
         samples, *shape = state.shape
-        threads = torch.get_num_threads()
         frames = state.new_empty((samples, steps // every, *shape))
+        self.prepared(samples, steps, every, arrays, working_memory)(state, frames)
+        return frames
+
+    def prepared(
+        self,
+        samples: int,
+        steps: int,
+        every: int,
+        arrays: Mapping[str, Tensor | int | None],
+        memory: Callable[[int], Tensor] = own_memory,
+    ) -> Callable[..., None]:
+        """A call for so many `samples`, with scratch from `memory`. The caller keeps the `arrays` alive.
+
+        Returns:
+            A function of a contiguous state and of the frames to fill. Its keywords replace `arrays` of one step and
+            stage by others with the same strides, or by None.
+        """
+        threads = torch.get_num_threads()
         whole, parts = self._shares(samples, threads)
         workers = max(1, min(whole, threads))
-
         slots_bytes = self._stages * self._slot_bytes
         scratch_start = workers * self._mixed_bytes
         slots_start = scratch_start + threads * self._scratch_bytes
-        memory = working_memory(slots_start + workers * slots_bytes)
-        address = memory.data_ptr()
+        scratch = memory(slots_start + workers * slots_bytes)
         values = self._constants[:]
         values[_PLACE["steps"]] = steps
         values[_PLACE["every"]] = every
-        values[_PLACE["initial"]] = state.data_ptr()
-        values[_PLACE["frames"]] = frames.data_ptr()
-        values[_PLACE["mixed"]] = address
-        values[_PLACE["scratch"]] = address + scratch_start
+        values[_PLACE["scratch"]] = scratch.data_ptr() + scratch_start
         if arrays.get("slots") is None:
-            values[_PLACE["slots"]] = address + slots_start
+            values[_PLACE["slots"]] = scratch.data_ptr() + slots_start
             values[_PLACE["slots_stage"]] = self._slot_bytes
             values[_PLACE["slots_worker"]] = slots_bytes
         for name, value in arrays.items():
             if value is not None:
                 self._enter(values, name, value, steps)
-        if whole:
-            self._run(values, range(whole), workers, parts=1)
-        if whole < samples:
-            self._run(values, range(whole, samples), 1, parts)
-        return frames
+
+        def call(state: Tensor, frames: Tensor, **replaced: Tensor | None) -> None:
+            values[_PLACE["mixed"]] = scratch.data_ptr()
+            values[_PLACE["initial"]] = state.data_ptr()
+            values[_PLACE["frames"]] = frames.data_ptr()
+            for name, other in replaced.items():
+                values[_PLACE[name]] = 0 if other is None else other.data_ptr()
+            if whole:
+                self._run(values, range(whole), workers, parts=1)
+            if whole < samples:
+                self._run(values, range(whole, samples), 1, parts)
+
+        return call
 
     def _run(self, values: array.array, samples: range, workers: int, parts: int) -> None:
         values[_PLACE["first_sample"]] = samples.start

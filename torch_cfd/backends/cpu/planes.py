@@ -3,6 +3,7 @@
 import array
 import importlib
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Final
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.backends.cpu.layout import NARROW_BYTES, widest_vector
-from torch_cfd.backends.cpu.runtime import available, compiled, parallel_for_address, working_memory
+from torch_cfd.backends.cpu.runtime import available, compiled, own_memory, parallel_for_address, working_memory
 from torch_cfd.spectra import smooth_size
 
 FEWEST_POINTS = 32
@@ -79,17 +80,27 @@ class PlaneTransform:
     def __call__(self, given: Tensor) -> Tensor:
         """The modes (..., *modes) of the `given` values (..., *shape), or the reverse."""
         given = (given.resolve_conj() if self._inverse else given).resolve_neg().contiguous()
-        result = given.new_empty((*given.shape[:-2], *self._result_shape), dtype=self._result_type)
-        values, modes = (result, given) if self._inverse else (given, result)
-        points = values.numel()
-        fields = points // self._points
-        workers = min(torch.get_num_threads(), fields, 1 + points // POINTS_PER_THREAD)
-        scratch = working_memory(workers * self._scratch_bytes)
-        addresses = (values.data_ptr(), modes.data_ptr(), scratch.data_ptr())
-        arguments = array.array("q", (parallel_for_address(), workers, fields, *addresses))
-        address, _ = arguments.buffer_info()
-        self._function(address)
-        return result
+        return self.prepared((*given.shape[:-2], *self._result_shape), working_memory)(given)
+
+    def prepared(
+        self, result_shape: Sequence[int], memory: Callable[[int], Tensor] = own_memory
+    ) -> Callable[[Tensor], Tensor]:
+        """The transform of plain contiguous tensors into this `result_shape`, with scratch from `memory`."""
+        fields = math.prod(result_shape[:-2])
+        workers = min(torch.get_num_threads(), fields, 1 + fields * self._points // POINTS_PER_THREAD)
+        scratch = memory(workers * self._scratch_bytes)
+        arguments = array.array("q", (parallel_for_address(), workers, fields, 0, 0, 0))
+        source, target = map(ARGUMENTS.index, ("modes", "values") if self._inverse else ("values", "modes"))
+
+        def transform(given: Tensor) -> Tensor:
+            result = given.new_empty(result_shape, dtype=self._result_type)
+            arguments[source] = given.data_ptr()
+            arguments[target] = result.data_ptr()
+            arguments[-1] = scratch.data_ptr()
+            self._function(arguments.buffer_info()[0])
+            return result
+
+        return transform
 
 
 @cache

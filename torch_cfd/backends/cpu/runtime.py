@@ -38,10 +38,15 @@ def working_memory(size: int) -> Tensor:
     """At least `size` bytes, which are this thread's until it next asks."""
     memory = getattr(_kept, "memory", None)
     if memory is None or memory.numel() < size:
-        memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        memory = own_memory(size)
         if size <= KEEP_UP_TO:
             _kept.memory = memory
     return memory
+
+
+def own_memory(size: int) -> Tensor:
+    """`size` bytes that nothing else uses."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def available() -> bool:
