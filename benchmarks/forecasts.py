@@ -21,7 +21,6 @@ import finetune
 import fno
 from data_gen import generate
 from finetune.pipeline.experiments import EXPERIMENTS
-from fno.settings import CARRIED_PRESETS
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.storage import Dataset
@@ -29,7 +28,7 @@ from torch_cfd.storage import Dataset
 TRAINING_SAMPLES = 1000
 """Validation takes some of them."""
 VALIDATION_SAMPLES = 16
-TEST_SAMPLES = 100
+TEST_SAMPLES = 200
 REFINED_SAMPLES = 3
 IN_STEPS = 10
 PEER_TRAINING: dict[str, Any] = {"out_steps": 1, "loss": "l2", "learning_rate": 4e-3, "epochs": 1, "rollout": 2}
@@ -44,31 +43,18 @@ class Case:
         target: The error that we hold ourselves to.
         training_data: Where the training data's settings differ from the preset's.
         test_data: The same for the test data.
-        training: Where training differs from the preset's defaults.
     """
 
     published: float | None
     target: float
     training_data: dict[str, Any] = field(default_factory=dict)
     test_data: dict[str, Any] = field(default_factory=dict)
-    training: dict[str, Any] = field(default_factory=dict)
 
 
 CASES = {
     "fno-1e-5": Case(0.0719, 0.045, training_data={"grid": 128, "dealias": "3/2"}),
-    "fno-1e-4": Case(0.1559, 0.075, training_data={"grid": 64}, training=CARRIED_PRESETS["fno-1e-5"]),
-    "fno-1e-3": Case(
-        0.0086,
-        0.0086,
-        training={
-            "carry_step": 1,
-            "oversampling": 1,
-            "width": 24,
-            "windows": 3,
-            "learning_rate": 4e-3,
-            "loss": "h-0.5",
-        },
-    ),
+    "fno-1e-4": Case(0.1559, 0.075, training_data={"grid": 64}),
+    "fno-1e-3": Case(0.0086, 0.0086),
     "forced-turbulence": Case(1.02e-2, 5e-3, test_data={"frames": 50}),
     "decaying-turbulence": Case(None, 0.05, test_data={"frames": 20}),
     "taylor-green": Case(0.194, 0.19),
@@ -103,7 +89,7 @@ def fno_paper_row(name: str, folder: Path, columns: list[str]) -> dict[str, floa
     split = {"held_out": 0, "validation": VALIDATION_SAMPLES}
 
     def ours() -> dict[str, float]:
-        model, minutes = _trained(data(), folder / "model", **split, **case.training)
+        model, minutes = _trained(data(), folder / "model", **split)
         return {"ST-FNO": fno.evaluate(model, test())["all_frames_error"], "minutes": minutes}
 
     def peer() -> dict[str, float]:

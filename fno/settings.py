@@ -193,7 +193,7 @@ class Training(Architecture):
     unroll: PositiveInt | None = None
     """With --carry: train on the first frames of the horizon only. Their number grows to this during training."""
     noise: NonNegativeFloat = 0.0
-    """Add smooth noise to each input frame in training, of up to this share of the frame's own size."""
+    """Add white noise to each input frame in training, of up to this share of the frame's own size."""
     discount: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The error of call t is scaled by discount^(t - 1) in the loss's first term."""
     pushforward: bool = True
@@ -297,19 +297,16 @@ CARRYING_SIZES = {
     3: {"modes": 4, "latent_grid": 12, "batch_size": 1},
 }
 """By the number of dimensions."""
+_SHORT_STEPS: dict[str, Any] = {"layers": 2, "retrace": 0, "learning_rate": 7e-3, "windows": 2}
+_FNO_PAPER = _SHORT_STEPS | {"carry_step": 0.25, "modes": 11, "unroll": 4, "loss": "h-1"}
+_SMOOTH_FLOW = {"modes": 6, "latent_grid": 16, "oversampling": 1}
 CARRIED_PRESETS: dict[str, dict[str, Any]] = {
-    "forced-turbulence": {"windows": 3, "oversampling": 1},
-    "decaying-turbulence": {"out_steps": 10, "epochs": 15, "windows": 1, "modes": 12, "latent_grid": 32, "retrace": 0},
+    "forced-turbulence": _SHORT_STEPS | _SMOOTH_FLOW | {"layers": 3, "carry_step": 2, "unroll": 16, "windows": 3},
+    "decaying-turbulence": _SHORT_STEPS | {"out_steps": 10, "modes": 15, "latent_grid": 32, "oversampling": 2.5},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
-    "fno-1e-5": {
-        "width": 24,
-        "carry_step": 0.5,
-        "retrace": 0,
-        "unroll": 3,
-        "windows": 3,
-        "learning_rate": 7e-3,
-        "loss": "h-0.5",
-    },
+    "fno-1e-3": _FNO_PAPER | _SMOOTH_FLOW | {"modes": 7, "unroll": 6, "loss": "l2"},
+    "fno-1e-4": _FNO_PAPER,
+    "fno-1e-5": _FNO_PAPER | {"oversampling": 2, "unroll": 3},
 }
 """The presets on which an ST-FNO carries the field by default, with their own settings."""
 

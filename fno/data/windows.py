@@ -268,14 +268,11 @@ class TrainingWindows:
         return frames if self.symmetries is None else self.symmetries.apply(frames, window.symmetry)
 
     def _noise(self, history: Tensor, window: Window) -> Tensor:
-        """For each frame and channel of a history, a field with its spectrum and random phases."""
+        """White noise for a history, in proportion to each frame's and channel's deviation in space."""
         random = np.random.default_rng([self.settings.seed, window.row, window.start, hash(window.symmetry)])
-        axes = tuple(range(2, history.ndim))
-        white = torch.from_numpy(random.standard_normal(history.shape)).to(history)
-        sizes = torch.fft.rfftn(history - history.mean(axes, keepdim=True), dim=axes).abs()
-        spectra = sizes * torch.fft.rfftn(white, dim=axes).sgn()
-        noise: Tensor = self.settings.noise * random.random() * torch.fft.irfftn(spectra, history.shape[2:])
-        return noise
+        white = torch.from_numpy(random.standard_normal(history.shape, np.float32)).to(history)
+        sizes = history.std(tuple(range(2, history.ndim)), keepdim=True)
+        return self.settings.noise * random.random() * sizes * white
 
 
 def _start(span: Span, length: int, place: float) -> int:

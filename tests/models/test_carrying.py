@@ -219,8 +219,8 @@ def test_training_noise_is_smooth_bounded_and_spares_the_labels(dataset):
         clean, noisy = (next(iter(TrainingWindows(data, spans, settings.but(noise=size)))) for size in (0, 0.1))
     assert torch.equal(clean[1], noisy[1])
     assert 0.01 < error(noisy[0], clean[0]) <= 0.1
-    grid = cfd.Grid((32, 32))
-    assert grid.tail(grid.to_spectral(noisy[0] - clean[0])).max() < 0.01
+    added = noisy[0] - clean[0]
+    assert (added * added.roll(1, -1)).mean().abs() < 0.05 * added.square().mean()  # it is white
 
 
 def test_soap_solves_a_problem_whose_bad_directions_are_not_its_axes():
