@@ -125,7 +125,7 @@ def _chosen_steps(bench: Bench) -> Row:
 
     truth = run(5e-4, initial.double())
     allowed = relative_error(run(None).double(), truth).item()
-    counts = (round(200 * 1.05**rung) for rung in range(100))
+    counts = itertools.count(160, 20)  # every fourth ends its steps on the forcing's knots, and so does best
     fewest = next(count for count in counts if relative_error(run(end / count).double(), truth).item() <= allowed)
     label = f"`RandomRing` with chosen steps, against dt = {end / fewest:.2g}, to an error of {allowed:.0e}"
     return _cost(bench, label, partial(run, None), partial(run, end / fewest), BUILT_IN_COST)

@@ -286,7 +286,9 @@ PRESET_RECIPES: dict[str, dict[str, Any]] = {
 CARRYING_RECIPE: dict[str, Any] = {
     "carry": True,
     "width": 16,
-    "layers": 3,
+    "layers": 2,
+    "retrace": 0,
+    "learning_rate": 7e-3,
     "optimizer": "soap",
     "loss": "l2",
     "clip": 1.0,
@@ -297,18 +299,25 @@ CARRYING_SIZES = {
     3: {"modes": 4, "latent_grid": 12, "batch_size": 1},
 }
 """By the number of dimensions."""
-_SHORT_STEPS: dict[str, Any] = {"layers": 2, "retrace": 0, "learning_rate": 7e-3, "windows": 2}
-_FNO_PAPER = _SHORT_STEPS | {"carry_step": 0.25, "modes": 11, "unroll": 4, "loss": "h-1"}
-_SMOOTH_FLOW = {"modes": 6, "latent_grid": 16, "oversampling": 1}
+_FNO_PAPER: dict[str, Any] = {"windows": 2, "modes": 11, "loss": "h-1"}
+_SMOOTH_FLOW: dict[str, Any] = {"windows": 2, "latent_grid": 16, "oversampling": 1}
 CARRIED_PRESETS: dict[str, dict[str, Any]] = {
-    "forced-turbulence": _SHORT_STEPS | _SMOOTH_FLOW | {"layers": 3, "carry_step": 2, "unroll": 16, "windows": 3},
-    "decaying-turbulence": _SHORT_STEPS | {"out_steps": 10, "modes": 15, "latent_grid": 32, "oversampling": 2.5},
+    "forced-turbulence": _SMOOTH_FLOW | {"modes": 6},
+    "decaying-turbulence": {"out_steps": 10, "windows": 2, "modes": 15, "latent_grid": 32, "oversampling": 2.5},
     "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
-    "fno-1e-3": _FNO_PAPER | _SMOOTH_FLOW | {"modes": 7, "unroll": 6, "loss": "l2"},
+    "fno-1e-3": _SMOOTH_FLOW | {"modes": 7},
     "fno-1e-4": _FNO_PAPER,
-    "fno-1e-5": _FNO_PAPER | {"oversampling": 2, "unroll": 3},
+    "fno-1e-5": _FNO_PAPER | {"oversampling": 2},
 }
 """The presets on which an ST-FNO carries the field by default, with their own settings."""
+CARRIED_STEPS = {
+    "forced-turbulence": (0.4, 6),
+    "decaying-turbulence": (0.055, 4),
+    "fno-1e-3": (0.25, 6),
+    "fno-1e-4": (0.25, 4),
+    "fno-1e-5": (0.25, 3),
+}
+"""For a preset, the time that a carrying step should span, and the steps or frames to which training unrolls."""
 
 FINER_NETWORKS: tuple[dict[str, int], ...] = (
     {"width": 20, "layers": 4, "modes": 12, "latent_grid": 32},

@@ -12,6 +12,7 @@ from fno.models import CarryingSTFNO
 from fno.models.scaling import root_or_one
 from fno.settings import (
     CARRIED_PRESETS,
+    CARRIED_STEPS,
     CARRYING_RECIPE,
     CARRYING_SETTINGS,
     CARRYING_SIZES,
@@ -27,8 +28,8 @@ from torch_cfd.storage import Dataset
 
 logger = logging.getLogger(__name__)
 
-CHANGE_PER_STEP = 0.2
-"""The share of a field by which one step should change it."""
+CHANGE_PER_STEP = 0.07
+"""The share of a field by which one step should change it. Three times as much made long rollouts unstable."""
 MOST_DEFAULT_SUBSTEPS = 4
 FEWEST_KNOTS = 8
 """A step spans several frames only if the spline between the steps has this many to go by."""
@@ -71,28 +72,28 @@ def recipe(data: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def with_steps(settings: Training, given: dict[str, Any], neighbours: Tensor) -> Training:
+def with_steps(settings: Training, given: dict[str, Any], data: Dataset, neighbours: Tensor) -> Training:
     """Set the length of a step and of the training windows, unless the user did.
 
     Args:
         settings: With their final numbers of frames.
         given: The fields of `Training` that the user set.
-        neighbours: Pairs of successive frames (pair, 2, channel, *space).
+        data: The dataset.
+        neighbours: Pairs of its successive frames (pair, 2, channel, *space).
     """
+    duration, strides = CARRIED_STEPS.get(data.attributes.get("preset", ""), (None, UNROLLED_STRIDES))
     if "carry_step" not in given:
-        fields = neighbours.flatten(3)
-        sizes = root_or_one(fields[:, 0].var(2).mean(0))
-        change = ((fields[:, 1] - fields[:, 0]).var(2).mean(0).sqrt() / sizes).max().item()
-        if change > CHANGE_PER_STEP:
-            step = 1 / min(round(change / CHANGE_PER_STEP), MOST_DEFAULT_SUBSTEPS)
+        steps_per_frame = _change(neighbours) / CHANGE_PER_STEP if duration is None else data.spacing / duration
+        if steps_per_frame > 1:
+            step = 1 / min(round(steps_per_frame), MOST_DEFAULT_SUBSTEPS)
         else:
             longest = max(1, settings.out_steps // FEWEST_KNOTS)
-            step = math.floor(CHANGE_PER_STEP / max(change, CHANGE_PER_STEP / longest))
-        settings = settings.but(carry_step=max(step, 1 / MOST_DEFAULT_SUBSTEPS))
+            step = round(1 / max(steps_per_frame, 1 / longest))
+        settings = settings.but(carry_step=step)
     if settings.stride > settings.out_steps:
         raise InputError(f"a carry_step of {settings.stride} is longer than the {settings.out_steps} output frames")
     if "unroll" not in given and settings.rollout == 1 and "residual" not in settings.terms:
-        settings = settings.but(unroll=min(UNROLLED_STRIDES * settings.stride, settings.out_steps))
+        settings = settings.but(unroll=min(strides * settings.stride, settings.out_steps))
     return settings
 
 
@@ -126,3 +127,10 @@ def _decay_rates(flow: Equation) -> Tensor:
     """(field or 1, *modes)."""
     state = torch.zeros((1, flow.fields, *flow.grid.spectral_shape), dtype=torch.complex128)
     return Integrator(flow, state, compiled=False).decay_rates[0]
+
+
+def _change(neighbours: Tensor) -> float:
+    """The largest share by which any channel changes from one frame to the next."""
+    fields = neighbours.flatten(3)
+    sizes = root_or_one(fields[:, 0].var(2).mean(0))
+    return ((fields[:, 1] - fields[:, 0]).var(2).mean(0).sqrt() / sizes).max().item()

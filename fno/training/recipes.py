@@ -89,7 +89,7 @@ def plan(data: Dataset, given: dict[str, Any], module: ModuleLike | None = None,
     parts = samples.split(settings.validation, settings.held_out, min(settings.window_frames, len(data.times)))
     if settings.carry:
         neighbours = _survey(data, parts.training, settings.but(in_steps=1, out_steps=1))
-        settings = carrying.with_steps(settings, given, neighbours)
+        settings = carrying.with_steps(settings, given, data, neighbours)
         window = settings.in_steps + (settings.unrolled(0) or window - settings.in_steps)
     settings = _with_windows(settings, parts, window)
 

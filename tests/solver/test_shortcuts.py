@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import error, noise
+from helpers import error, noise, smooth
 
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import layout, planes, staged
 from torch_cfd.equations import folding
-from torch_cfd.stepping import steppers
+from torch_cfd.stepping import knots, steppers
 from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
@@ -220,3 +220,23 @@ def test_a_module_s_stages_give_what_plain_torch_does(stepper, more, monkeypatch
 
     assert max(map(error, results(True), results(False))) < 1e-12
     assert march.called
+
+
+@pytest.mark.parametrize(("t0", "times"), [(0.0, [0.0, 0.2, 0.6]), (0.013, [1.77]), (0.0, [0.22, 0.44, 0.66])])
+def test_chosen_steps_end_on_a_ring_s_knots(t0, times, monkeypatch):
+    flow = cfd.NavierStokes2D(cfd.Grid((16, 16)), 0.1, forcing=cfd.RandomRing(3, 0.1, streams=[0, 1]))
+    initial = 0.3 * smooth(flow.grid, 2)
+    truth = cfd.solve(flow, initial, times, 2e-4, t0=t0)
+    advance = mock.create_autospec(Integrator.advance, side_effect=Integrator.advance)
+    monkeypatch.setattr(Integrator, "advance", advance)
+
+    def error_and_steps():
+        advance.reset_mock()
+        return error(cfd.solve(flow, initial, times, t0=t0), truth), sum(
+            call.args[4] for call in advance.call_args_list
+        )
+
+    aligned_error, aligned_steps = error_and_steps()
+    monkeypatch.setattr(knots, "MOST_KNOTS", 0)
+    assert aligned_error < 1e-6
+    assert error_and_steps()[1] > 1.5 * aligned_steps

@@ -78,6 +78,11 @@ class Forcing(Parametrised, ABC):
         spectra = [self.spectrum(equation, time, state).clone() for time in times.tolist()]
         return _each(spectra, equation.grid.ndim)
 
+    @property
+    def knot_spacing(self) -> float | None:
+        """For a forcing that is pieced together at the multiples of some time, that time."""
+        return None
+
     def feedback(self, equation: Forced) -> Feedback | None:
         """The forcing of `equation` as a `Feedback`, if it is one."""
         return None
@@ -192,6 +197,10 @@ class Wrapper(Forcing):
     @property
     def is_closure(self) -> bool:
         return self.forcing.is_closure
+
+    @property
+    def knot_spacing(self) -> float | None:
+        return self.forcing.knot_spacing
 
     def snapshot(self) -> Forcing | None:
         inner = self.forcing.snapshot()

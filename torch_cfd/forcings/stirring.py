@@ -60,6 +60,10 @@ class RandomRing(NamedForcing):
         drawn = np.union1d(slots, slots + 1)
         return Blend(self.patterns(equation, drawn), np.searchsorted(drawn, slots), shares)
 
+    @property
+    def knot_spacing(self) -> float:
+        return float(self.correlation_time)
+
     def fading(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For `times` (...), the slot of the pattern that fades out, and the shares (..., 2) of it and the next."""
         slots, phases = np.divmod(times / self.correlation_time, 1)

@@ -16,6 +16,7 @@ from torch_cfd.errors import InputError, ResolutionWarning
 from torch_cfd.forcings.base import flat_batch
 from torch_cfd.grid import Grid, as_tensor
 from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.knots import own_frames, with_knots
 from torch_cfd.stepping.precision import fits_single_precision
 from torch_cfd.stepping.repeated import note_call, repeated_call
 from torch_cfd.stepping.resolution import UNRESOLVED_TAIL, TailWatch, resolution_warning
@@ -160,10 +161,15 @@ def trajectory(
     if dtype == torch.complex64 and schedule and not fits_single_precision(integrator, state, t0, times[-1]):
         integrator = integrator.in_double()
         state = state.to(torch.complex128)
-    if dt is None:
+    knotted = with_knots(integrator, t0, times) if dt is None else None
+    if dt is not None:
+        blocks = fixed_steps(integrator, state, schedule, float(dt), progress)
+    elif knotted is None:
         blocks = AdaptiveSteps(integrator, tolerance).march(state, schedule, progress)
     else:
-        blocks = fixed_steps(integrator, state, schedule, float(dt), progress)
+        stops, is_own = knotted
+        steps = AdaptiveSteps(integrator, tolerance, on_knots=True)
+        blocks = own_frames(steps.march(state, spans(t0, stops), progress), is_own)
     for block in blocks:
         yield block._replace(frames=block.frames.to(dtype))
 

@@ -28,6 +28,12 @@ from torch_cfd.stepping.tableau import RowSteps
 DEFAULT_TOLERANCE = 1e-6
 SEGMENT_STEPS = 128
 """The most steps between checks, which then cost a few per cent."""
+STIRRED_STEPS = (32, 256)
+"""The most in a first segment and in the others, where steps end on the knots of random stirring."""
+STEPS_PER_KNOT = 6
+"""The first guess there."""
+CHECKED_FRAMES = 4
+"""Its patterns are all drawn alike, so the error is measured over this many of a segment's last frames."""
 AIM = 0.8
 """The error that steps are sized for, as a multiple of the tolerance."""
 REJECT_ABOVE = 3.0
@@ -72,14 +78,16 @@ class AdaptiveSteps:
     Args:
         integrator: Takes the steps.
         tolerance: As in `solve`.
+        on_knots: Whether the schedule has a frame at each knot of the forcing.
     """
 
-    def __init__(self, integrator: Integrator, tolerance: float = DEFAULT_TOLERANCE) -> None:
+    def __init__(self, integrator: Integrator, tolerance: float = DEFAULT_TOLERANCE, on_knots: bool = False) -> None:
         self.integrator = integrator
         self.error = StepError(integrator, tolerance)
         self.stability = Stability(integrator)
         self._pulses: Pulses | None = None
         self._checks_whole_segments = True
+        self._frames_are_alike = on_knots
 
     def march(self, state: Tensor, schedule: Sequence[Span], progress: Progress = None) -> Iterator[Block]:
         """The frames of `schedule` from `state` (sample, field, *modes). `progress` gets the mean time reached."""
@@ -108,7 +116,10 @@ class AdaptiveSteps:
         advects = integrator.equation.advecting_velocity(state[:1].detach()) is not None
         reacts = integrator.equation.has_nonlinear or integrator.term.wiring.degree > 2
         self._checks_whole_segments = reacts or not (integrator.autonomous and advects)
+        self._frames_are_alike &= advects and not (reacts or integrator.sources.closures)
         longest = first.interval if integrator.autonomous else first.interval * first.count / FEWEST_STEPS
+        if self._frames_are_alike:
+            longest = (integrator.sources.timed[0].knot_spacing or longest) / STEPS_PER_KNOT
         for sample, stable in zip(samples, self.stability.largest_step(state)):
             sample.dt = min(longest, stable)
         untried = [] if self._checks_whole_segments else samples
@@ -149,7 +160,8 @@ class AdaptiveSteps:
         fewest_parts = math.ceil(max(needed / SEGMENT_STEPS, 1 / most_intervals))
         part = Fraction(1, max(sample.position.denominator, _power_of_two_from(fewest_parts)))
         every = _ladder(max(math.ceil(needed * part), 2 if self._checks_whole_segments else 1))
-        count = 1 if part < 1 else min(SEGMENT_STEPS // every, int(most_intervals))
+        most_steps = STIRRED_STEPS[sample.longest_dt > 0] if self._frames_are_alike else SEGMENT_STEPS
+        count = 1 if part < 1 else min(max(1, most_steps // every), int(most_intervals))
         time = 0.0 if self.integrator.autonomous else sample.time(span)
         return _Segment(span.interval * float(part) / every, every, count, count * part, time)
 
@@ -183,7 +195,12 @@ class AdaptiveSteps:
         steps = _steps(group)
         indices = _indices(group)
         stable = self.stability.largest_step(frames[:, -1], indices)
-        if self._checks_whole_segments:
+        skipped = frames.shape[1] - CHECKED_FRAMES
+        if self._frames_are_alike and skipped > 0:
+            time = steps.time + skipped * float(steps.dt[0] * steps.every[0])
+            last = steps._replace(time=time, frames=steps.frames - skipped)
+            errors = self.error.of(frames[:, skipped - 1], frames[:, skipped:], last, indices)
+        elif self._checks_whole_segments:
             errors = self.error.of(start, frames, steps, indices)
         else:
             errors = self.error.ahead(frames[:, -1], steps, indices)
