@@ -64,7 +64,7 @@ SUITES = {
         "8× over pyqg, 10× over Dedalus and 2× over exponax, in every case",
         flows.targets_are_met,
     ),
-    "networks": Suite(networks.networks, "3×", all_above(3)),
+    "networks": Suite(networks.networks, "4×", all_above(4)),
     "refinement": Suite(
         refinement.refinement,
         "each at most its target",

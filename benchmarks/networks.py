@@ -13,6 +13,9 @@ from fno.settings import ModelConfig, Training
 from fno.training.captured import CapturedPasses
 from fno.training.updates import descend, find_gradients, new_optimizer
 
+SETTLING_ROUNDS = 3
+"""The allocator takes a few steps to find the sizes that it should keep."""
+
 
 def networks(bench: Bench) -> Iterator[Row]:
     """Width 20, 12 and 5 modes, 4 layers, 10 latent steps. Ours also makes 40 output frames, and trains on them in
@@ -38,6 +41,8 @@ def _network_rows(bench: Bench, label: str, size: int, batch: int, training: boo
         work = _training_step(model, history, future) if training else torch.no_grad()(partial(model, history))
         work()
         timers[name] = bench.timer(work)
+    for timer in [*timers.values()] * SETTLING_ROUNDS:
+        timer()
     times = bench.race(timers)
     for name in list(timers)[1:]:
         yield {

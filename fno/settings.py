@@ -288,6 +288,7 @@ CARRYING_RECIPE: dict[str, Any] = {
     "width": 16,
     "layers": 2,
     "retrace": 0,
+    "noise": 0.01,
     "learning_rate": 7e-3,
     "optimizer": "soap",
     "loss": "l2",
@@ -299,13 +300,13 @@ CARRYING_SIZES = {
     3: {"modes": 4, "latent_grid": 12, "batch_size": 1},
 }
 """By the number of dimensions."""
-_FNO_PAPER: dict[str, Any] = {"windows": 2, "modes": 11, "loss": "h-1"}
+_FNO_PAPER: dict[str, Any] = {"windows": 2, "modes": 11, "loss": "h-1", "noise": 0}
 _SMOOTH_FLOW: dict[str, Any] = {"windows": 2, "latent_grid": 16, "oversampling": 1}
 CARRIED_PRESETS: dict[str, dict[str, Any]] = {
     "forced-turbulence": _SMOOTH_FLOW | {"modes": 6},
     "decaying-turbulence": {"out_steps": 10, "windows": 2, "modes": 15, "latent_grid": 32, "oversampling": 2.5},
-    "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1},
-    "fno-1e-3": _SMOOTH_FLOW | {"modes": 7},
+    "taylor-green": {"out_steps": 10, "epochs": 5, "batch_size": 1, "validation": 0, "windows": 1, "noise": 0},
+    "fno-1e-3": _SMOOTH_FLOW | {"modes": 7, "noise": 0},
     "fno-1e-4": _FNO_PAPER,
     "fno-1e-5": _FNO_PAPER | {"oversampling": 2},
 }

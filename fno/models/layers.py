@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu
 
+from fno.models import lean
 from fno.settings import ModelConfig
 
 INITIAL_GAIN = 0.05
@@ -27,6 +27,7 @@ class ModeMixer(nn.Module):
         tops: The highest mode that it keeps along each.
     """
 
+    along_0: Tensor
     times_i: Tensor
     back: Tensor
 
@@ -46,23 +47,33 @@ class ModeMixer(nn.Module):
 
     def mixed(self, latent: Tensor, real: Tensor, imag: Tensor) -> Tensor:
         """Convolve `latent` into a field of the same shape, with the matrices `real` + i `imag` (mode, in, out)."""
-        batch, width = latent.shape[-2:]
-        axes = range(len(self.counts))
+        lines = _along(self.along_0, latent, 1)
+        return (self.back @ self.mixed_lines(lines, latent.shape[-2], real, imag)).view(latent.shape)
+
+    def mixed_lines(self, lines: Tensor, batch: int, real: Tensor, imag: Tensor) -> Tensor:
+        """The middle of `mixed`, on `lines` (row, rest) of a `batch`, between `along_0` and `back`."""
+        axes = range(1, len(self.counts))
         along = [getattr(self, f"along_{axis}") for axis in axes]
         leading = [math.prod(self.counts[:axis]) for axis in axes]
 
-        spectrum = latent
-        for axis in axes[:-1]:
-            spectrum = _along(along[axis], spectrum, leading[axis])
+        spectrum = lines
+        for matrix, count in zip(along[:-1], leading):
+            spectrum = _along(matrix, spectrum, count)
         # Each mode has a row for its real part and one for its imaginary part.
-        plain = _along(along[-1], spectrum, leading[-1]).view(-1, 2 * batch, width)
-        times_i = _along(self.times_i, spectrum, leading[-1]).view(-1, 2 * batch, width)
+        shape = (-1, 2 * batch, real.shape[1])
+        if along:
+            plain = _along(along[-1], spectrum, leading[-1]).view(shape)
+            times_i = _along(self.times_i, spectrum, leading[-1]).view(shape)
+        else:
+            plain = spectrum.view(shape)
+            real_part, imaginary_part = plain.chunk(2, 1)
+            times_i = torch.cat([-imaginary_part, real_part], 1)
 
         spectrum = torch.baddbmm(torch.bmm(plain, real), times_i, imag)
 
-        for axis in reversed(axes[1:]):
-            spectrum = _along(along[axis].T, spectrum, leading[axis])
-        return _along(self.back, spectrum, 1).view(latent.shape)
+        for matrix, count in zip(reversed(along), reversed(leading)):
+            spectrum = _along(matrix.T, spectrum, count)
+        return spectrum.reshape(self.back.shape[1], -1)
 
 
 class SpectralConvolution(ModeMixer):
@@ -99,8 +110,20 @@ class FourierLayer(nn.Module):
     def forward(self, latent: Tensor) -> Tensor:
         """Update `latent` (x, y, time, batch, channel)."""
         points = latent.flatten(0, -2)
-        hidden = gelu(self.skip(points).add_(self.convolution(latent).flatten(0, -2)))
-        return torch.addmm(points, hidden, self.mix.weight.T, alpha=0.5).view(latent.shape)
+        convolution = self.convolution
+        is_lean = lean.serves(latent)
+        if is_lean:
+            points, lines = lean.Opened.apply(points.contiguous(), convolution.along_0)
+        else:
+            lines = _along(convolution.along_0, latent, 1)
+        lines = convolution.mixed_lines(lines, latent.shape[-2], convolution.real, convolution.imag)
+        # A's bias is constant in space, so it joins the mean along x and needs no pass of its own.
+        mean, waves = lines.tensor_split([1])
+        mean = mean.view(-1, latent.shape[-1]) + self.skip.bias * math.sqrt(latent.shape[0])
+        lines = torch.cat([mean.view(1, -1).to(waves.dtype), waves])
+        update = lean.Updated.apply if is_lean else lean.updated
+        result: Tensor = update(points, lines, convolution.back, self.skip.weight, self.mix.weight / 2)
+        return result.view(latent.shape)
 
 
 def fourier_layers(config: ModelConfig, steps: int) -> nn.Sequential:

@@ -1,7 +1,6 @@
 """The defaults of an ST-FNO that carries the field, and what it takes from a dataset's equation."""
 
 import logging
-import math
 from typing import Any
 
 import torch

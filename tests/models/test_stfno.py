@@ -7,8 +7,8 @@ from helpers import error, needs_cuda, noise, smooth
 
 import fno
 import torch_cfd as cfd
-from fno.models import build
-from fno.models.layers import SpectralConvolution
+from fno.models import build, lean
+from fno.models.layers import FourierLayer, SpectralConvolution
 
 CONFIG = fno.ModelConfig(width=6, modes=5, layers=2)
 
@@ -124,3 +124,20 @@ def test_a_model_with_a_widened_last_layer_is_saved_and_loaded(standardised, tmp
     fno.save(tuned, tmp_path)
     assert torch.equal(fno.load(tmp_path)(history(), 7), tuned(history(), 7))
     assert error(tuned(history(), 7), model(history(), 7)) > 0.1
+
+
+def test_the_lean_passes_give_autograd_s_first_and_second_derivatives(monkeypatch):
+    layer = FourierLayer(3, (8, 8, 4), 2, 2).double()
+    latent = noise(8, 8, 4, 2, 3).requires_grad_()
+    inputs = [latent, *layer.parameters()]
+
+    def derivatives():
+        value = layer(layer(latent)).sin().sum()
+        first = torch.autograd.grad(value, inputs, retain_graph=True)
+        (slope,) = torch.autograd.grad(value, latent, create_graph=True)
+        return value, *first, *torch.autograd.grad(slope.square().sum(), inputs)
+
+    plain = derivatives()
+    monkeypatch.setattr(lean, "LEAST_BYTES", 0)
+    assert lean.serves(latent)
+    assert max(map(error, derivatives(), plain)) < 1e-13
