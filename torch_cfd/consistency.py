@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,12 @@ MOST_CROSSINGS_TO_FIT = 4
 """A fit solves dozens of times, and needs frames that still resemble each other."""
 FIT_OPTIONS: dict[str, Any] = {"diff_step": 1e-3, "ftol": 1e-3, "xtol": 1e-5, "gtol": 1e-12, "max_nfev": 12}
 """Differences stay well above the solver's tolerance, and the search stops at the four digits that are printed."""
+MOST_DOUBLINGS = 4
+"""Of the stable number of steps, in the search for fixed ones."""
+STEP_SLACK = 1.002
+"""Keeps the number of fixed steps while a difference varies the spacing."""
+NEARLY_ZERO = 1e-4
+"""Where that update starts for a number that is stated as 0, in its unit. Differences are relative to it."""
 JOINTLY_FITTED = 3
 """If no single value explains the frames, the first few are fitted together: the spacing, and two parameters."""
 TAIL_EXPLAINS = 0.3
@@ -96,13 +103,10 @@ class FrameCheck:
         self._stated = Stated(equation, self.times)
         self.stated = self._stated.values
         self.crossings = _crossings(equation, self.states, self.times)
-        self._mismatch: float | None = None
 
     def mismatch(self) -> float:
         """The solver's miss of each next frame, as a share of the change between the frames."""
-        if self._mismatch is None:
-            self._mismatch = self._mismatch_of(self.equation, self.states)
-        return self._mismatch
+        return math.inf if self.crossings > MOST_CROSSINGS else _norm(self._stated_defects) / self.change
 
     def verdict(self) -> Verdict:
         """The mismatch, and its likely cause if it is too large."""
@@ -136,16 +140,25 @@ class FrameCheck:
         if self.crossings > MOST_CROSSINGS_TO_FIT:
             return Fit({name: self.stated[name] for name in names}, self.mismatch())
         units = np.array([self._stated.unit(name) for name in names])
-        start = np.array([self.stated[name] or unit for name, unit in zip(names, units)]) / units
         bounds = np.array([self._bounds(name) for name in names]).T / units
         weights = self.equation.grid.complete.multiplicity().sqrt().to(self.states.device)
 
+        # Frames that pass need one small update, for which the stated equation's own steps serve.
+        dt = self._sufficient_step() if self.mismatch() <= EXAMINE_ABOVE else None
+        options = FIT_OPTIONS if dt is None else FIT_OPTIONS | {"max_nfev": 2}
+        for_zero = 1.0 if dt is None else NEARLY_ZERO
+        start = np.array([self.stated[name] / unit or for_zero for name, unit in zip(names, units)])
+
         def residuals(multiples: np.ndarray) -> np.ndarray:
-            defects = self._defects_with(dict(zip(names, (multiples * units).tolist())))
+            defects = self._defects_with(dict(zip(names, (multiples * units).tolist())), dt)
             return torch.view_as_real(defects * weights).flatten().cpu().numpy() / self.change
 
-        result = least_squares(residuals, start, bounds=tuple(bounds), method="dogbox", **FIT_OPTIONS)
+        result = least_squares(residuals, start, bounds=tuple(bounds), method="dogbox", **options)
         return Fit(dict(zip(names, (result.x * units).tolist())), math.sqrt(2 * result.cost))
+
+    @cached_property
+    def _stated_defects(self) -> Tensor:
+        return _defects(self.equation, self.states, self.times)
 
     def _bounds(self, name: str) -> tuple[float, float]:
         lowest, highest = self._stated.bounds(name)
@@ -153,10 +166,20 @@ class FrameCheck:
             highest = min(highest, 2 * self.stated[SPACING] * MOST_CROSSINGS_TO_FIT / self.crossings)
         return lowest, highest
 
-    def _defects_with(self, values: Mapping[str, float]) -> Tensor:
+    def _sufficient_step(self) -> float | None:
+        """A fixed step that gives the defects as accurately as chosen ones, whose trials cost several times more."""
+        longest = float(np.diff(self.times).max()) * STEP_SLACK
+        fewest = math.ceil(self.crossings * max(self.equation.grid.shape)) or 1
+        for doublings in range(MOST_DOUBLINGS):
+            dt = longest / (fewest * 2**doublings)
+            if _norm(self._defects_with({}, dt) - self._stated_defects) <= TOLERANCE * self.change:
+                return dt
+        return None
+
+    def _defects_with(self, values: Mapping[str, float], dt: float | None) -> Tensor:
         try:
             equation, times = self._stated.applied(values)
-            return _defects(equation, self.states, times)
+            return _defects(equation, self.states, times, dt)
         except InputError:  # a value that the equation does not allow explains nothing
             return self.states[1:]
 
@@ -232,14 +255,14 @@ def _crossings(equation: Equation, states: Tensor, times: np.ndarray) -> float:
 
 
 @torch.no_grad()
-def _defects(equation: Equation, states: Tensor, times: np.ndarray) -> Tensor:
+def _defects(equation: Equation, states: Tensor, times: np.ndarray, dt: float | None = None) -> Tensor:
     """Each frame but the first, less the solver's step from the one before."""
     starts = equation.constrained(equation.grid.retain(states[:-1]))
     integrator = Integrator(equation, starts[0])
     ends = []
     for start, t0, t1 in zip(starts, times[:-1], times[1:]):
         try:
-            (block,) = trajectory(integrator, start, [t1], None, float(t0), tolerance=TOLERANCE)
+            (block,) = trajectory(integrator, start, [t1], dt, float(t0), tolerance=TOLERANCE)
             ends.append(block.frames[0, 0])
         except BlowUpError:
             ends.append(-start)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.animation import FuncAnimation, PillowWriter
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 
 from torch_cfd import diagnostics
@@ -211,13 +212,27 @@ def _animate(trajectory: Frames, path: Path) -> None:
         image = draw_frame(panel, trajectory.flow, frames[0], frames, "$t$")
         figure.colorbar(image, label=label)
         redraw = image.set_data
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")  # laying out each frame anew is slow, and makes the picture jitter
+    # The axes and the colour bar are drawn once, and each frame only draws over them.
+    figure.set_dpi(ANIMATION_DOTS_PER_INCH)
+    canvas = FigureCanvasAgg(figure)
+    changing = [*panel.images, *panel.lines, *panel.collections, *panel.spines.values(), panel.title]
+    canvas.draw()
+    figure.set_layout_engine("none")
+    for artist in changing:
+        artist.set_animated(True)
+    canvas.draw()
+    background = canvas.copy_from_bbox(figure.bbox)
 
-    def show(index: int) -> list[Any]:
+    def shown(index: int) -> Image.Image:
+        canvas.restore_region(background)
         redraw(frames[index].T)
-        return [panel.set_title(trajectory.title(times[index]).replace("$", ""))]  # plain text draws faster
+        panel.title.set_text(trajectory.title(times[index]).replace("$", ""))  # plain text draws faster
+        for artist in changing:
+            panel.draw_artist(artist)
+        return (
+            Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE)
+        )
 
+    first, *others = map(shown, range(len(times)))
     with replacing(path) as temporary:
-        movie = FuncAnimation(figure, show, len(times))
-        movie.save(temporary, PillowWriter(FRAMES_PER_SECOND), dpi=ANIMATION_DOTS_PER_INCH)
+        first.save(temporary, "GIF", save_all=True, append_images=others, duration=1000 // FRAMES_PER_SECOND, loop=0)
