@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch_cfd.runs.presets import PRESETS
 from torch_cfd.runs.settings import RunSettings
-from torch_cfd.runs.wakes import FAST_AIRFOIL
+from torch_cfd.runs.wakes import FASTER_AIRFOILS
 
 
 class Variant(NamedTuple):
@@ -131,22 +131,33 @@ _ISOTROPIC = Study(
         "total_variation",
     ),
 )
-_UNET = {"model": "unet", "width": 32, "learning_rate": 2e-3}
+_UNET = {"model": "unet", "width": 36, "learning_rate": 2e-3}
 _CVIT = {"model": "cvit", "loss": "mse"}
+_WAKE_FRAMES: dict[str, Any] = {"resolution": (800, 300), "spacing": 0.025}
 _AIRFOIL = Study(
-    settings=FAST_AIRFOIL.but(resolution=(800, 300), spacing=0.025, frames=960),
+    settings=FASTER_AIRFOILS[10_000].but(frames=640, **_WAKE_FRAMES),
     samples=1,
     crop=Crop(corner=(310, 40), shape=(400, 200), probe=(130, 105), pieces=16),
-    training={"rollout": 5, "batch_size": 1, "epochs": 8, "held_out": 4, "validation": 1},
+    training={"rollout": 5, "batch_size": 1, "epochs": 2, "windows": 20, "held_out": 4, "validation": 1},
+    variants={
+        "UNet, MSE": Variant(_UNET | _MSE, seeds=1),
+        "UNet, BSP": Variant(_UNET | _BALANCED, seeds=1),
+        "CViT": Variant(_CVIT | {"rollout": 1, "windows": 12}, seeds=1),
+    },
+    frames=39,
+    columns=("weights", "bounded_frames", "one_step_error", "early", "log_spectrum_error", "probe"),
+)
+_PAPER_AIRFOIL = replace(
+    _AIRFOIL,
+    settings=FASTER_AIRFOILS[23_000].but(frames=960, **_WAKE_FRAMES),
+    training=_AIRFOIL.training | {"epochs": 8},
     variants={
         "UNet, MSE": Variant(_UNET | _MSE),
         "UNet, BSP": Variant(_UNET | _BALANCED),
-        "small CViT": Variant(_CVIT, seeds=1),
+        "CViT": Variant(_CVIT | {"width": 512, "layers": 11, "learning_rate": 5e-4}, seeds=1),
     },
     frames=59,
-    columns=("weights", "bounded_frames", "one_step_error", "early", "log_spectrum_error", "probe"),
 )
-_PAPER_CVIT = Variant(_CVIT | {"width": 512, "layers": 11, "learning_rate": 5e-4}, seeds=1)
 
 
 def _paper_size(study: Study, preset: str, **training: Any) -> Study:
@@ -162,7 +173,7 @@ STUDIES = {
             _KOLMOGOROV, "kolmogorov", width=64, layers=4, batch_size=32, learning_rate=1e-3, epochs=400
         ),
     },
-    "airfoil": {"small": _AIRFOIL, "paper": replace(_AIRFOIL, variants=_AIRFOIL.variants | {"CViT": _PAPER_CVIT})},
+    "airfoil": {"small": _AIRFOIL, "paper": _PAPER_AIRFOIL},
     "isotropic-turbulence": {
         "small": _ISOTROPIC,
         "paper": _paper_size(

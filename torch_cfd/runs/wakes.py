@@ -53,5 +53,8 @@ def _airfoil(reynolds: float, shape: tuple[int, int], **surface: float) -> RunSe
 
 
 AIRFOIL = _airfoil(4000, (512, 384), permeability=0.003, edge=0.0065, inset=0.0113)
-FAST_AIRFOIL = _airfoil(23_000, (1280, 960), permeability=0.0012, edge=0.0026, inset=0.0053)
-"""At the BSP paper's Reynolds number. The grid and the edge shrink as the boundary layer does."""
+FASTER_AIRFOILS = {
+    10_000: _airfoil(10_000, (800, 600), permeability=0.0019, edge=0.0041, inset=0.0078),
+    23_000: _airfoil(23_000, (1280, 960), permeability=0.0012, edge=0.0026, inset=0.0053),
+}
+"""By their Reynolds numbers. The grid and the edge shrink as the boundary layer does."""
