@@ -1,23 +1,18 @@
 """Fixed steps of one equation, on the fastest path that serves the tensors at hand."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_cfd.backends import cpu, cuda
-from torch_cfd.backends.cuda import Scheme, StepGraphs
-from torch_cfd.derivatives import is_transformed, records_graph
+from torch_cfd.backends import cuda
+from torch_cfd.derivatives import records_graph
 from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
-from torch_cfd.equations.folding import SymbolList
 from torch_cfd.equations.fused import Fused
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
@@ -26,6 +21,7 @@ from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
 from torch_cfd.stepping.drive import Drive
 from torch_cfd.stepping.linear_part import decay_rates, exponential
+from torch_cfd.stepping.paths import Paths, Steps
 from torch_cfd.stepping.sources import Sources, Varying
 from torch_cfd.stepping.steppers import stepper_named
 from torch_cfd.stepping.tableau import RowSteps, Tableau
@@ -40,19 +36,6 @@ PATTERNED_MODE_STEPS = 2**21
 
 _FORWARD_MODE = threading.Lock()
 """torch has one level of forward-mode differentiation for the whole process."""
-
-
-class _Block(NamedTuple):
-    """Steps that run in one call, after others that are `done` since `time`."""
-
-    term: PolynomialTerm
-    tableau: Tableau
-    time: float
-    dt: float
-    done: int
-    steps: int
-    every: int
-    samples: Samples
 
 
 class Integrator:
@@ -81,14 +64,13 @@ class Integrator:
         self.compiled = compiled
         self.sources = Sources(equation, example)
         symbols, self.coupled = equation.linear_term()
-        self.linear = self._per_sample(symbols)
+        self.linear = per_sample(symbols, equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")
         self.term = equation.polynomial_term()
         self.autonomous = not any(part.depends_on_time for part in equation.forcings)
         self.has_closure = bool(self.sources.closures or self.sources.feedback)
         self._example = example
         self._graph_size = GraphSize()
-        self._step_graphs: dict[PolynomialTerm, StepGraphs] = {}
-        self._last_stages: tuple[tuple, cpu.staged.Stages] | None = None
+        self._paths = Paths(self.term, self.sources, example, compiled)
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
         fused = Fused.of(equation, example) if compiled else None
         self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
@@ -119,7 +101,9 @@ class Integrator:
         if self._fused is not None:
             return self._fused[1].mixes_steps(state)
         steady = self.autonomous and not self.sources.closures
-        return steady and self._graphs_serve(state) and not records_graph(state, self.linear, *self.sources.tensors)
+        return (
+            steady and self._paths.graphs_serve(state) and not records_graph(state, self.linear, *self.sources.tensors)
+        )
 
     def advance_rows(self, state: Tensor, steps: RowSteps, samples: Sequence[int]) -> Tensor:
         """`advance` with `steps` for each row of `state`, which may differ if `mixes_steps`, for these `samples`.
@@ -135,7 +119,7 @@ class Integrator:
             return integrator.advance_rows(fused.extended(state), steps, samples)[:, :, :-1]
         tables = [self._tables.get(step, [sample]) for step, sample in zip(dt.tolist(), samples)]
         weights = torch.cat([table.weights for table in tables], 1)
-        graphs = self._graphs(self.term, tables[0])
+        graphs = self._paths.graphs(self.term, tables[0])
         return graphs.march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
 
     def steps_in_place(self, state: Tensor) -> bool:
@@ -147,7 +131,7 @@ class Integrator:
         tableau = self._tables.get(dt, None)
         table, _, rates = self.sources.tensors
         forcing = None if table is None else table.contiguous()
-        scheme = self._graphs(self.term, tableau).scheme
+        scheme = self._paths.graphs(self.term, tableau).scheme
         return partial(scheme.step, weights=tableau.weights.contiguous(), forcing=forcing, rates=rates)
 
     def begin_run(self) -> None:
@@ -176,8 +160,8 @@ class Integrator:
             pair = (fused.extended(state), fused.extended(direction, is_direction=True))
             end, tangent = integrator.advance_tangent(*pair, time, dt, steps, samples)
             return end[:, :-1], tangent[:, :-1]
-        is_fused = self._graphs_serve(state) and cuda.fuses(self.term.tangent, state.device)
-        if not self.has_closure and (is_fused or self._kernel_serves(state)):
+        is_fused = self._paths.graphs_serve(state) and cuda.fuses(self.term.tangent, state.device)
+        if not self.has_closure and (is_fused or self._paths.kernel_serves(state)):
             both = self._advance(self.term.tangent, torch.cat([state, direction], 1), time, dt, steps, steps, samples)
             end, tangent = both[:, 0].chunk(2, 1)
             return end, tangent
@@ -190,7 +174,7 @@ class Integrator:
         """All of ∂t `state` but L u, which is N and the forcing. The arguments are those of `advance`."""
         varying = self.sources.varying(samples)
         drive = self.sources.drive(varying.timed, np.array([[time]], dtype=float), samples)
-        total = self._polynomial(state, samples)(state)
+        total = self._paths.polynomial(state, samples)(state)
         forcing = drive.whole_table()
         if forcing is not None:
             total = total + forcing[:, 0, 0]
@@ -224,7 +208,7 @@ class Integrator:
         done = 0
         while done < steps:
             count = min(steps - done, longest // every * every) if whole_frames else min(longest, every - done % every)
-            block = _Block(term, tableau, time, dt, done, count, every if whole_frames else count, samples)
+            block = Steps(term, tableau, time, dt, done, count, every if whole_frames else count, samples)
             states = self._run(block, state)
             done += count
             if done < steps:
@@ -245,16 +229,16 @@ class Integrator:
             return min(uninterrupted, max(STEPS_PER_CHECKPOINT, PATTERNED_MODE_STEPS // state.numel())), True
         return min(uninterrupted, STEPS_PER_CHECKPOINT), False
 
-    def _run(self, block: _Block, state: Tensor) -> Tensor:
+    def _run(self, block: Steps, state: Tensor) -> Tensor:
         """One block. A long graph recomputes it in the backward pass, wherever that gives the same values."""
         if self.autonomous and not self.sources.closures:
-            frames = self._in_backend(block, state, self.sources.steady_drive(block.samples))
+            frames = self._paths.in_backend(block, state, self.sources.steady_drive(block.samples))
             if frames is not None:  # the backends recompute by themselves
                 return frames
         times = (
             block.time + np.add.outer(np.arange(block.done, block.done + block.steps), self.stepper.nodes) * block.dt
         )
-        march = partial(self._march, block, times, self._polynomial(state, block.samples))
+        march = partial(self._march, block, times, self._paths.polynomial(state, block.samples))
         varying = self.sources.varying(block.samples)
         passes = self.sources.replayable(varying, times) if self._graph_size.outgrown(state, block.steps) else None
         if passes is None:
@@ -262,11 +246,13 @@ class Integrator:
         return recomputed(partial(march, passes[0]), partial(march, passes[1]), state)
 
     def _march(
-        self, block: _Block, times: np.ndarray, polynomial: Callable[[Tensor], Tensor], varying: Varying, state: Tensor
+        self, block: Steps, times: np.ndarray, polynomial: Callable[[Tensor], Tensor], varying: Varying, state: Tensor
     ) -> Tensor:
         drive = self.sources.drive(varying.timed, times, block.samples)
         frames = (
-            self._staged(block, state, drive, varying) if varying.closures else self._in_backend(block, state, drive)
+            self._paths.staged(block, state, drive, varying)
+            if varying.closures
+            else self._paths.in_backend(block, state, drive)
         )
         if frames is not None:
             return frames
@@ -283,74 +269,6 @@ class Integrator:
         if drive.feedback is not None:
             term = term + drive.feedback.source(state.flatten(1)).view_as(state)
         return term + self.sources.total(varying.closures, time, state) if varying.closures else term
-
-    def _in_backend(self, block: _Block, state: Tensor, drive: Drive) -> Tensor | None:
-        """The frames of a block without closures, from the kernel or from graphs. None if neither serves."""
-        if self.compiled and cpu.supports(self.term, state, block.tableau.weights, drive):
-            return cpu.march(block.term, block.tableau, state, drive, block.steps, block.every)
-        if self._graphs_serve(state):
-            graphs = self._graphs(block.term, block.tableau)
-            return graphs.march(block.tableau.weights, state, drive, block.steps, block.every)
-        return None
-
-    def _staged(self, block: _Block, state: Tensor, drive: Drive, varying: Varying) -> Tensor | None:
-        """The frame of a block whose one closure is a function of the fields, from the CPU's stages, if they serve."""
-        is_steady = drive.blend is None and drive.feedback is None and not records_graph(drive.table)
-        if not is_steady or is_transformed() or self.term.tracked or not self.term.wiring.products:
-            return None
-        if not (self._kernel_serves(state) and cpu.staged.supports(self.equation.grid, block.tableau, state)):
-            return None
-        function = self.sources.on_fields(varying.closures, state)
-        if function is None:
-            return None
-        key = (block.tableau, state.shape, None if block.samples is None else tuple(block.samples))
-        last = self._last_stages  # a graph holds them, so its blocks share them
-        if last is None or last[0] != key:
-            forcing = None if drive.table is None else drive.table[:, 0, 0]
-            last = self._last_stages = (key, cpu.staged.Stages(self._kernel_polynomial, block.tableau, forcing, state))
-        return last[1].march(function, state, block.steps)[:, None]
-
-    def _kernel_serves(self, state: Tensor) -> bool:
-        return self.compiled and cpu.supports(self.term, state)
-
-    def _graphs_serve(self, state: Tensor) -> bool:
-        constant_term = not (self.term.differs_by_sample or self.term.tracked)
-        return self.compiled and state.is_cuda and constant_term and not is_transformed()
-
-    def _polynomial(self, state: Tensor, samples: Samples) -> Callable[[Tensor], Tensor]:
-        """The polynomial term as a function. It is prepared here, outside any block that is recomputed."""
-        term = self.term
-        if term.differs_by_sample:
-            ndim = self.equation.grid.ndim
-            own = [rows(self._per_sample(symbol), samples) if symbol.ndim > ndim else symbol for symbol in term.symbols]
-            return replace(term, symbols=SymbolList(own)).in_torch(state)
-        if not term.wiring.products:
-            return torch.zeros_like
-        if not self._kernel_serves(state):
-            return self._shared_polynomial
-        in_kernel = self._kernel_polynomial
-        if not is_transformed():
-            return in_kernel
-        in_torch = self._shared_polynomial  # a closure may bring in a tangent or a graph at any stage
-        return lambda spectra: in_kernel(spectra) if self._kernel_serves(spectra) else in_torch(spectra)
-
-    @cached_property
-    def _kernel_polynomial(self) -> cpu.Evaluator:
-        return cpu.Evaluator(self.term, self._example)
-
-    @cached_property
-    def _shared_polynomial(self) -> Callable[[Tensor], Tensor]:
-        with torch.set_grad_enabled(self.term.tracked):  # a trial step under no_grad may be the first to need it
-            return self.term.in_torch(self._example)
-
-    def _graphs(self, term: PolynomialTerm, tableau: Tableau) -> StepGraphs:
-        if term not in self._step_graphs:
-            scheme = Scheme(term, self._example.detach(), self.sources.feedback, tableau.pattern, tableau.coupled)
-            self._step_graphs[term] = StepGraphs(scheme, math.prod(self.sources.batch_shape))
-        return self._step_graphs[term]
-
-    def _per_sample(self, symbols: Tensor) -> Tensor:
-        return per_sample(symbols, self.equation.grid.ndim + 1, self.sources.batch_shape, "a parameter")
 
 
 def quadratic_tendency(equation: Equation, state: Tensor) -> Tensor:
