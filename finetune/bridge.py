@@ -117,9 +117,10 @@ class Bridge:
         kinds = len(defects)
         integrator = self._tangent_integrator
         dtype = integrator.sources.example.dtype
-        flow_size = max(rms(frames).max().item(), TINY)
+        tiny = torch.finfo(frames.dtype).tiny
+        flow_size = max(rms(frames).max().item(), tiny)
         # In units of its largest defect, δ fits single precision wherever the flow does.
-        units = rms(defects.flatten(0, 1)).view(kinds, -1).amax(1).clamp(min=TINY) / flow_size
+        units = rms(defects.flatten(0, 1)).view(kinds, -1).amax(1).div(flow_size).clamp(min=tiny)
         limits = (flow_size * units.reciprocal().clamp(1, MOST_GROWTH)).tolist()
         units = units.view(kinds, *[1] * frames.ndim)
         scaled = (defects / -units).to(dtype).unbind(1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from finetune.history.findings import Findings
@@ -75,3 +76,8 @@ def trusted_until(times: np.ndarray, estimates: Tensor) -> float:
     """The last of `times` (1 + time,), from the last known frame on, up to which `estimates` (time,) are small."""
     trusted = int((estimates <= TRUSTED_ERROR).cumprod(0).sum())
     return float(times[trusted])
+
+
+def without_floor(estimate: ArrayLike, floor: ArrayLike) -> np.ndarray:
+    """The part of an `estimate` that tuning could remove, for a truth that is solved from the same state."""
+    return np.asarray(np.sqrt((np.square(estimate) - np.square(np.nan_to_num(floor))).clip(min=0)))

@@ -16,7 +16,7 @@ from finetune.forecasts import ModelForecasts
 from finetune.measurement import LastFrame, final_error
 from finetune.pipeline.experiments import Experiment
 from finetune.refinement import refine_frames
-from finetune.results import Refinement
+from finetune.results import Refinement, without_floor
 from fno import load
 from torch_cfd._support.files import replacing
 from torch_cfd._support.jobs import Job
@@ -97,7 +97,7 @@ class Baselines:
         report = result.report
         return {
             "error": final_error(result.trajectory, self._truth(member)),
-            "estimate": math.sqrt(max(0.0, (report.estimate_after[-1] ** 2 - report.floor[-1] ** 2).item())),
+            "estimate": without_floor(report.estimate_after[-1].item(), report.floor[-1].item()).item(),
             "seconds": result.seconds,
             "updates": len(report.residuals) - 1,
         }

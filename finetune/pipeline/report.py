@@ -13,6 +13,7 @@ from finetune.forecasts import ModelForecasts
 from finetune.pipeline import figures
 from finetune.pipeline.baselines import Baselines
 from finetune.pipeline.experiments import Experiment
+from finetune.results import without_floor
 from finetune.summary import Summary
 from torch_cfd._support.files import replacing
 from torch_cfd._support.jobs import Job
@@ -90,9 +91,7 @@ def _network_columns(path: Path, spectra: bool) -> tuple[Columns, Columns]:
     """A network's figures before and after tuning."""
     metrics = Summary.read(path).metrics
     before = {"error": metrics["error_before"], "estimate": metrics["estimate_before"]}
-    # The truth here is a solve from the last known frame, so that frame's own error does not count.
-    tuning_part = np.sqrt((metrics["estimate_after"] ** 2 - np.nan_to_num(metrics["floor"]) ** 2).clip(min=0))
-    after = {"error": metrics["error_after"], "estimate": tuning_part}
+    after = {"error": metrics["error_after"], "estimate": without_floor(metrics["estimate_after"], metrics["floor"])}
     if spectra:
         before["spectrum"] = _spectrum_errors(path, "prediction")
         after["spectrum"] = _spectrum_errors(path, None)

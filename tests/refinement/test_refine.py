@@ -9,7 +9,6 @@ from helpers import error, forced_flow, needs_cuda, noise, smooth
 import finetune
 import fno
 import torch_cfd as cfd
-from finetune.bridge import Bridge
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.storage import Dataset
 
@@ -129,19 +128,6 @@ def test_the_estimate_needs_no_truth_and_no_tuning(forced, size):
     flow, truth, times = forced
     frames = perturbed(flow, truth, size)
     assert error(finetune.estimate_error(flow, frames[None], times)[0], relative_error(frames[1:], truth[1:])) < 0.1
-
-
-def test_a_flow_that_is_smooth_for_its_grid_is_refined_on_a_coarser_one(monkeypatch):
-    flow, times = forced_flow(96, viscosity=1e-2), 0.2 * np.arange(6)
-    truth = cfd.solve(flow, 0.3 * smooth(flow.grid), times + 1, 0.004)
-    grids, correction = [], Bridge.corrections
-    monkeypatch.setattr(
-        Bridge, "corrections", lambda bridge, *more: grids.append(bridge.grid.shape[0]) or correction(bridge, *more)
-    )
-    (result,) = finetune.refine_frames(flow, perturbed(flow, truth, 0.01), times)
-    assert grids[0] < 96
-    assert result.converged
-    assert error(result.trajectory, truth[1:]) < 1e-8
 
 
 @pytest.mark.parametrize(

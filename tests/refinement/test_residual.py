@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import error, forced_flow, noise, parameter, smooth
@@ -69,3 +70,54 @@ def test_single_precision_stays_single(forced):
 def test_bad_arguments_are_named(frames, times, norm, cause):
     with pytest.raises(cfd.InputError, match=cause):
         finetune.residual_norm(forced_flow(), frames, times, norm)
+
+
+def test_a_tolerance_bounds_the_bridge_s_error_also_on_a_smaller_grid():
+    flow, times = forced_flow(96, viscosity=1e-2), 1 + 0.2 * np.arange(6)
+    truth = cfd.solve(flow, 0.3 * smooth(flow.grid), times, 0.004)
+    rough = flow.with_forcing([flow.forcing, cfd.Kolmogorov(40, 1e-3)])  # which no smaller grid holds
+    for equation, frames in ((flow, truth), (flow, truth + 1e-3 * noise(6, 96, 96)), (rough, truth)):
+        difference = finetune.residual(equation, frames, times, tolerance=1e-6) - finetune.residual(
+            equation, frames, times
+        )
+        assert 0.2 * difference.norm() < 1e-6 * truth.norm()
+
+
+def test_the_quadrature_has_the_order_of_its_nodes():
+    flow = forced_flow()
+    start = cfd.solve(flow, cfd.initial.gaussian_random_field(flow.grid, 0), [15.0])[0]
+
+    def size(spacing):
+        times = spacing * np.arange(round(4.8 / spacing) + 1)
+        return finetune.residual_norm(flow, cfd.solve(flow, start, times, 0.005), times, method="quadrature").item()
+
+    assert math.log2(size(0.3) / size(0.15)) == pytest.approx(8, abs=0.7)
+
+
+@pytest.mark.parametrize("more", [{"viscosity": 5.0}, {"viscosity": 0.01, "beta": 40.0}])
+def test_the_quadrature_is_exact_for_any_linear_term_and_a_polynomial_source(more):
+    grid = cfd.Grid((16, 16))
+    wave = sum(torch.cos(k * grid.coordinates()[0]) for k in (1, 3, 7)).expand(16, 16)  # which advects nothing
+    flow = cfd.NavierStokes2D(grid, forcing=lambda t: (1 - t + t**3) * wave, **more)
+    times = [0.0, 0.1, 0.3, 0.35, 0.6, 0.7]
+    frames = cfd.solve(flow, wave, times, 1e-4)
+    assert finetune.residual_norm(flow, frames, times, "l2", method="quadrature") < 1e-10
+
+
+def test_the_quadrature_agrees_with_the_solver_for_coupled_fields_and_has_gradients():
+    def norm(frames, beta, method="quadrature"):
+        flow = cfd.QuasiGeostrophic(cfd.Grid((8, 8)), [[-2.0, 2.0], [1.0, -1.0]], beta=beta, viscosity=0.1)
+        return finetune.residual_norm(flow, frames, 0.002 * np.arange(4), method=method)
+
+    frames = noise(2, 8, 8) + 0.01 * torch.arange(4).view(4, 1, 1, 1) * noise(2, 8, 8, seed=1)
+    assert error(norm(frames, 1.0), norm(frames, 1.0, "solver")) < 1e-3
+    assert torch.autograd.gradcheck(norm, (frames.requires_grad_(), parameter(1.0)), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"method": "cheap"}, "method"), ({"tolerance": 0}, "tolerance"), ({"method": "quadrature", "dt": 0.1}, "no dt")],
+)
+def test_bad_options_are_named(options, cause):
+    with pytest.raises(cfd.InputError, match=cause):
+        finetune.residual_norm(forced_flow(), torch.zeros(2, 32, 32), [0, 1], **options)

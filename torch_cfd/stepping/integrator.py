@@ -249,11 +249,10 @@ class Integrator:
         self, block: Steps, times: np.ndarray, polynomial: Callable[[Tensor], Tensor], varying: Varying, state: Tensor
     ) -> Tensor:
         drive = self.sources.drive(varying.timed, times, block.samples)
-        frames = (
-            self._paths.staged(block, state, drive, varying)
-            if varying.closures
-            else self._paths.in_backend(block, state, drive)
-        )
+        if varying.closures:
+            frames = self._paths.staged(block, state, drive, varying)
+        else:
+            frames = self._paths.in_backend(block, state, drive)
         if frames is not None:
             return frames
         stage_times = times.tolist()

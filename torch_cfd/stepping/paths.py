@@ -90,13 +90,7 @@ class Paths:
         """The polynomial term as a function. It is prepared here, outside any block that is recomputed."""
         term = self.term
         if term.differs_by_sample:
-            ndim = self.term.grid.ndim
-            own = [
-                rows(per_sample(symbol, ndim + 1, self.sources.batch_shape, "a parameter"), samples)
-                if symbol.ndim > ndim
-                else symbol
-                for symbol in term.symbols
-            ]
+            own = [self._rows_of(symbol, samples) for symbol in term.symbols]
             return replace(term, symbols=SymbolList(own)).in_torch(state)
         if not term.wiring.products:
             return torch.zeros_like
@@ -107,6 +101,12 @@ class Paths:
             return in_kernel
         in_torch = self._shared_polynomial  # a closure may bring in a tangent or a graph at any stage
         return lambda spectra: in_kernel(spectra) if self.kernel_serves(spectra) else in_torch(spectra)
+
+    def _rows_of(self, symbol: Tensor, samples: Samples) -> Tensor:
+        ndim = self.term.grid.ndim
+        if symbol.ndim <= ndim:
+            return symbol
+        return rows(per_sample(symbol, ndim + 1, self.sources.batch_shape, "a parameter"), samples)
 
     @cached_property
     def _kernel_polynomial(self) -> cpu.Evaluator:
