@@ -49,7 +49,7 @@ def test_the_smallest_grid_holds_the_spectra(shape, decay, tail):
 def test_a_smooth_flow_stays_on_a_smaller_grid_and_reports_the_whole_residual(swept, is_noisy):
     flow = forced_flow(96, viscosity=1e-2)
     truth = cfd.solve(flow, 0.3 * smooth(flow.grid), TIMES + 1, 0.004)
-    frames = guess(truth, noise(5, 96, 96) if is_noisy else smooth(flow.grid, 5))
+    frames = guess(truth, flow.to_field(flow.to_state(noise(5, 96, 96))) if is_noisy else smooth(flow.grid, 5))
     (result,) = finetune.refine_frames(flow, frames, TIMES, norm="l2")
     assert max(swept) < 96
     assert result.converged
