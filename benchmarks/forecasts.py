@@ -5,6 +5,7 @@ on get that command's folders, so neither trains twice.
 """
 
 import argparse
+import itertools
 import json
 import time
 import warnings
@@ -23,6 +24,7 @@ from data_gen import generate
 from finetune.pipeline.experiments import EXPERIMENTS
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import ResolutionWarning
+from torch_cfd.stepping.solver import solve
 from torch_cfd.storage import Dataset
 
 TRAINING_SAMPLES = 1000
@@ -31,6 +33,9 @@ VALIDATION_SAMPLES = 16
 TEST_SAMPLES = 200
 REFINED_SAMPLES = 3
 IN_STEPS = 10
+NOISE_SHARES = (0.02, 0.1)
+NOISE_MODES = 4
+"""The width of smooth noise's Gaussian spectrum."""
 PEER_TRAINING: dict[str, Any] = {"out_steps": 1, "loss": "l2", "learning_rate": 4e-3, "epochs": 1, "rollout": 2}
 
 
@@ -136,6 +141,28 @@ def slides_row(name: str, folder: Path) -> dict[str, float]:
     return {"ST-FNO": fno.evaluate(model, test)["error"], "minutes": minutes}
 
 
+def noise_rows(folder: Path) -> list[dict[str, Any]]:
+    """The final frame's error from noisy histories, for the model and the test data in `folder`, and for the solver."""
+    model = fno.load(folder / "model")
+    with Dataset(folder / "truth.h5") as data:
+        flow = data.equation(shape=model.config.shape)
+        frames = torch.stack([flow.grid.resample(data.read(row)) for row in range(data.samples)]).float()
+    history = frames[:, :IN_STEPS]
+    truth = frames[:, IN_STEPS + model.config.out_steps - 1]
+    grid = flow.grid
+    white = torch.randn(history.shape, generator=torch.Generator().manual_seed(0))
+    envelope = torch.exp(-sum(modes**2 for modes in grid.modes()) / (2 * NOISE_MODES**2)).float()
+    noises = {"smooth": grid.to_physical(envelope * grid.to_spectral(white)), "white": white}
+    rows = []
+    for (kind, noise), share in itertools.product(noises.items(), NOISE_SHARES):
+        noisy = history + share * history.std() / noise.std() * noise
+        with model.inference():
+            forecasts = {"ST-FNO": model(noisy), "solver": solve(flow, noisy[:, -1], [model.config.horizon])}
+        errors = {name: relative_error(future[:, -1], truth).mean().item() for name, future in forecasts.items()}
+        rows.append({"noise": f"{share:.0%}, {kind}", **errors})
+    return rows
+
+
 def _trained(data: Path, out: Path, **settings: Any) -> tuple[fno.Forecaster, float]:
     """A model, and the minutes of processor time that the last start of its training took."""
     record = out.with_name(f"{out.name}-minutes.json")
@@ -188,6 +215,9 @@ def main() -> int:
             row = fno_paper_row(name, options.out / name, ["ours", *options.beside])
         table.append({"": name, "published": CASES[name].published, "target": CASES[name].target, **row})
     print(tabulate(table, "keys", "github", floatfmt=".3g", missingval="-"))
+    if "forced-turbulence" in (options.rows or CASES):
+        noisy = noise_rows(options.out / "forced-turbulence-paper")
+        print("", tabulate(noisy, "keys", "github", floatfmt=".3g"), sep="\n")
     return int(any(not row["ST-FNO"] <= row["target"] for row in table))
 
 
