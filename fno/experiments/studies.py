@@ -115,7 +115,6 @@ _ISOTROPIC = Study(
         "rollout": 3,
         "batch_size": 1,
         "learning_rate": 3e-3,
-        "augment": False,
         "epochs": 5,
         "held_out": 2,
         "validation": 1,

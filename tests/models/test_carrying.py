@@ -212,7 +212,7 @@ def test_it_learns_shocks_in_one_dimension(tmp_path):
     assert scores["error"] < scores["persistence_error"] / 5
 
 
-def test_training_noise_is_smooth_bounded_and_spares_the_labels(dataset):
+def test_training_noise_is_white_bounded_and_spares_the_labels(dataset):
     settings = fno.Training(in_steps=2, out_steps=2)
     with Dataset(dataset) as data:
         spans = split(data, window=4).training
