@@ -141,7 +141,7 @@ _AIRFOIL = Study(
     variants={
         "UNet, MSE": Variant(_UNET | _MSE, seeds=1),
         "UNet, BSP": Variant(_UNET | _BALANCED, seeds=1),
-        "CViT": Variant(_CVIT | {"rollout": 1, "windows": 12}, seeds=1),
+        "CViT": Variant(_CVIT | {"rollout": 1, "windows": 24, "learning_rate": 4e-3}, seeds=1),
     },
     frames=39,
     columns=("weights", "bounded_frames", "one_step_error", "early", "log_spectrum_error", "probe"),

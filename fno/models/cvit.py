@@ -48,6 +48,8 @@ class CViT(Stepwise):
     """A transformer on patches of the input frames, from which each point of the grid reads its change by attention.
 
     The published network interpolates a grid of learnt features at any point. Here that grid is the data's own.
+    Each point's query also holds its own patch's token, and the features start alike in all patches. Otherwise every
+    point has to find its patch by itself, and a short training learns nothing.
 
     Args:
         config: The sizes, and the data that the model is made for.
@@ -65,7 +67,10 @@ class CViT(Stepwise):
         self.encoder = nn.ModuleList(AttentionBlock(width) for _ in range(config.layers))
 
         features = math.ceil(width / QUERY_RATIO)
-        self.points = nn.Parameter(EMBEDDING_SIZE * torch.randn(math.prod(config.shape), features))
+        own_patch, place_in_patch = _locate_points(config)
+        self.own_patch: Tensor
+        self.register_buffer("own_patch", own_patch, persistent=False)
+        self.points = nn.Parameter(torch.randn(patch**config.ndim, features)[place_in_patch])
         self.queries = nn.Sequential(nn.Linear(features, width), nn.LayerNorm(width))
         self.decoder = AttentionBlock(width)
         last = nn.Linear(width, config.out_steps * config.channels)
@@ -79,7 +84,7 @@ class CViT(Stepwise):
         tokens = self.patches(fields).flatten(2).transpose(1, 2) + self.places
         for block in self.encoder:
             tokens = block(tokens, tokens)
-        queries = self.queries(self.points).expand(frames.shape[0], -1, -1)
+        queries = self.queries(self.points) + tokens.index_select(1, self.own_patch)
         result: Tensor = self.project(self.decoder(queries, tokens)).transpose(1, 2)
         return result.unflatten(2, self.config.shape).unflatten(1, (out_steps, -1))
 
@@ -87,6 +92,18 @@ class CViT(Stepwise):
 def patch_count(config: ModelConfig) -> int:
     """The tokens of one history, for a model of this `config`."""
     return math.prod(math.ceil(points / _patch(config)) for points in config.shape)
+
+
+def _locate_points(config: ModelConfig) -> tuple[Tensor, Tensor]:
+    """For each point of the flattened grid, the number of its patch and that of its place in the patch."""
+    patch = _patch(config)
+    own_patch = torch.tensor(0)
+    place_in_patch = torch.tensor(0)
+    for points in config.shape:
+        indices = torch.arange(points)
+        own_patch = own_patch[..., None] * math.ceil(points / patch) + indices // patch
+        place_in_patch = place_in_patch[..., None] * patch + indices % patch
+    return own_patch.flatten(), place_in_patch.flatten()
 
 
 def _patch(config: ModelConfig) -> int:

@@ -95,3 +95,15 @@ def test_a_cvit_of_width_512_and_11_layers_has_the_published_37_million_weights(
     with torch.device("meta"):
         model = CViT(config("cvit", (200, 400), width=512, layers=11, periodic=False))
     assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(37e6, rel=0.02)
+
+
+def test_a_cvit_learns_a_local_change_in_a_short_training():
+    torch.manual_seed(0)
+    model = CViT(config("cvit", (28, 36), width=16, layers=1, channels=1, periodic=False))
+    fields = torch.nn.functional.interpolate(noise(101, 1, 3, 3).float(), (28, 36), mode="bicubic")[:, None, None]
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for field in fields[1:]:
+        optimizer.zero_grad()
+        (model.change(field, 1) - field).square().mean().backward()
+        optimizer.step()
+    assert error(model.change(fields[0], 1), fields[0]) < 0.5
