@@ -21,6 +21,7 @@ from torch_cfd.plots.trajectory import new_figure, save
 
 GPU_RATIO = 2
 """The target of every race on a GPU."""
+SIZED_FOR_A_GPU = "large"
 
 
 class Suite(NamedTuple):
@@ -118,7 +119,8 @@ def draw(name: str, rows: list[Row], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Exits with 1 if a suite misses its target.")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    text = f"any of {', '.join(SUITES)} (default: all, but {SIZED_FOR_A_GPU} only on a GPU)"
+    parser.add_argument("suites", nargs="*", help=text)
     parser.add_argument(
         "--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)"
     )
@@ -148,6 +150,7 @@ def main() -> int:
         parser.error(f"unknown suite {unknown.pop()!r}")
     warnings.simplefilter("ignore", ResolutionWarning)  # small grids are timed on purpose
     options.out.mkdir(parents=True, exist_ok=True)
+    usual = [name for name in SUITES if name != SIZED_FOR_A_GPU or options.device == "cuda"]
     missed = False
     with (
         tempfile.TemporaryDirectory(dir=options.out) as folder,
@@ -164,7 +167,7 @@ def main() -> int:
             )
         ) as bench,
     ):
-        for name in options.suites or SUITES:
+        for name in options.suites or usual:
             suite = SUITES[name]
             print(f"\n## {name}\n{' '.join((suite.rows.__doc__ or '').split())}\n", flush=True)
             rows = list(tqdm(suite.rows(bench), name, unit="row", leave=False))
