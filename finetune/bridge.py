@@ -177,12 +177,10 @@ class Bridge:
         # A mode's errors pile up over the frames only for as long as the linear terms let them live.
         decay = rows(self.integrator.decay_rates, [self.sample])[0].clamp(min=1e-30)
         lifetime = (-1 / torch.expm1(-decay * longest)).clamp(max=len(frames))
-        piled_up = self._step_errors(frames, self.propagate(frames, subset=probed), 2, probed) * lifetime.to(
-            frames.real
-        )
-        error = rms(piled_up).mean().item() / max(
-            rms(frames[probed]).max().item(), rms(self.initial[None]).item(), TINY
-        )
+        ends = self.propagate(frames, subset=probed)
+        piled_up = self._step_errors(frames, ends, 2, probed) * lifetime.to(frames.real)
+        flow_size = max(rms(frames[probed]).max().item(), rms(self.initial[None]).item(), TINY)
+        error = rms(piled_up).mean().item() / flow_size
         self.tangent_dt = self._step_for(error / math.sqrt(accuracy))
         self.dt = min(self._step_for(error / accuracy), bound or math.inf)
 

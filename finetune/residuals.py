@@ -61,14 +61,8 @@ def residual(
     for sample, state in enumerate(states):
         if method == "quadrature":
             ends.append(quadrature.propagate(integrator, state, times, sample))
-            continue
-        bridge = Bridge(integrator, state[0], times, sample)
-        if dt is not None:
-            bridge.dt = dt
-            ends.append(bridge.propagate(state[1:]))
-            continue
-        found = None if tolerance is None else _on_smaller_grid(bridge, state, tolerance)
-        ends.append(_bridged(bridge, state, tolerance or BRIDGE_ACCURACY[frames.dtype]) if found is None else found)
+        else:
+            ends.append(_solver_ends(Bridge(integrator, state[0], times, sample), state, dt, tolerance))
     integrator.release_tables()
     intervals = torch.from_numpy(np.diff(times)).to(frames).view(-1, *[1] * len(flow.field_shape))
     result = flow.to_field(torch.stack(ends) if len(ends) > 1 else ends[0][None])
@@ -111,6 +105,17 @@ def residual_norm(
     positive = square > 0
     root = torch.where(positive, square, 1.0).sqrt()  # the root has no gradient at 0
     return torch.where(positive, root, 0.0)
+
+
+def _solver_ends(bridge: Bridge, states: Tensor, dt: float | None, tolerance: float | None) -> Tensor:
+    """Φ of the `states` (time, field, *modes) by the solver, with `dt` and `tolerance` as for `residual`."""
+    if dt is not None:
+        bridge.dt = dt
+        return bridge.propagate(states[1:])
+    if tolerance is None:
+        return _bridged(bridge, states, BRIDGE_ACCURACY[states.dtype.to_real()])
+    ends = _on_smaller_grid(bridge, states, tolerance)
+    return _bridged(bridge, states, tolerance) if ends is None else ends
 
 
 def _bridged(bridge: Bridge, states: Tensor, tolerance: float) -> Tensor:

@@ -55,9 +55,8 @@ class Opened(torch.autograd.Function):
     def backward(ctx: Any, of_points: Tensor, of_lines: Tensor) -> tuple[Tensor, None]:
         if not is_first_order(of_points):
             return of_points + (ctx.along.T @ of_lines).view_as(of_points), None
-        of_points.view(ctx.along.shape[1], -1).addmm_(
-            ctx.along.T, of_lines
-        )  # `Updated` made it, and no one else has it
+        # `Updated` made this gradient and no one else holds it, so it may change in place.
+        of_points.view(ctx.along.shape[1], -1).addmm_(ctx.along.T, of_lines)
         return of_points, None
 
 

@@ -48,8 +48,7 @@ def gradients(
     run.forward(state, drive, record=base, slots=slots)
 
     # The adjoint is that of the L² product of fields, in which a stored mode may count twice.
-    multiplicity = base.new_full(state.shape[-1:], 2.0)
-    multiplicity[0] = 1.0
+    multiplicity = run.term.grid.multiplicity().to(base)
     end = cotangent.squeeze(1) / multiplicity
     start = run.backward(end, base=base, slots=adjoint_slots, record=adjoint_inputs, partner=base, sums=sums)
 
