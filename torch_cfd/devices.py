@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from torch_cfd.derivatives import under_torch_func
@@ -17,7 +18,8 @@ Owner = TypeVar("Owner", bound=Hashable)
 KEPT_BYTES = 512 * 1024**2
 """Of the symbols that stay on GPUs."""
 
-_kept: dict[Hashable, Tensor] = {}
+_kept: LRUCache[Hashable, Tensor] = LRUCache(KEPT_BYTES, lambda symbol: min(symbol.nbytes, KEPT_BYTES))
+"""A symbol beyond the limit stays alone, since a graph may be about to read it."""
 _keeping = threading.Lock()
 
 
@@ -40,13 +42,9 @@ def symbol_like(make: Callable[[Owner], Tensor], owner: Owner, like: Tensor) -> 
         return make(owner).to(like)
     key = (make, owner, like.dtype, like.device)
     with _keeping, torch.inference_mode(False):
-        symbol = _kept.pop(key, None)
-        if symbol is None:
-            symbol = make(owner).to(like)
-            while _kept and symbol.nbytes + sum(other.nbytes for other in _kept.values()) > KEPT_BYTES:
-                del _kept[next(iter(_kept))]
-        _kept[key] = symbol
-    return symbol
+        if key not in _kept:
+            _kept[key] = make(owner).to(like)
+        return _kept[key]
 
 
 def kept_symbols() -> list[Tensor]:

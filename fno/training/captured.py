@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,7 +26,7 @@ class CapturedPasses:
         self._weights = weights
         self._device = device
         self._uploads = _KeptUploads()
-        self._graphs: dict[Hashable, Graph] = {}
+        self._graphs: LRUCache[Hashable, Graph] = LRUCache(GRAPHS_KEPT)
 
     def run(
         self, passes: Callable[[Tensor, Tensor], Tensor], kind: Hashable, history: Tensor, future: Tensor
@@ -45,12 +46,11 @@ class CapturedPasses:
 
         key = (kind, history.shape, future.shape)
         with torch.cuda.device(self._device):
-            graph = self._graphs.pop(key, None)
-            if graph is None:
+            if key not in self._graphs:
                 if len(self._graphs) == GRAPHS_KEPT:
-                    del self._graphs[next(iter(self._graphs))]
-                graph = Graph(work, (history, future))
-            self._graphs[key] = graph
+                    self._graphs.popitem()  # before the capture, which needs its memory
+                self._graphs[key] = Graph(work, (history, future))
+            graph = self._graphs[key]
             graph.load((history, future))
             graph.replay()
         loss: Tensor

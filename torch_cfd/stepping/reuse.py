@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from torch_cfd.derivatives import is_transformed
@@ -36,7 +37,7 @@ class _Entry(NamedTuple):
 
 class _Kept(threading.local):
     def __init__(self) -> None:
-        self.entries: dict[tuple, _Entry] = {}
+        self.entries: LRUCache[tuple, _Entry] = LRUCache(KEPT)
 
 
 _kept = _Kept()
@@ -51,12 +52,10 @@ def integrator_for(equation: Equation, state: Tensor, stepper: str, compiled: bo
     entries = _kept.entries
     inference = torch.is_inference_mode_enabled()
     key = (id(equation), state.shape, state.dtype, state.device, str(stepper), compiled, inference)
-    entry = entries.pop(key, None)
+    entry = entries.get(key)
     if entry is None or entry.record != record:
         entry = _Entry(Integrator(equation, state.detach(), stepper, compiled), record)
-    entries[key] = entry  # it keeps the equation alive, so no other can take its id
-    if len(entries) > KEPT:
-        del entries[next(iter(entries))]
+        entries[key] = entry  # it keeps the equation alive, so no other can take its id
     entry.integrator.begin_run()
     return entry.integrator
 

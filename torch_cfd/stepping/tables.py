@@ -1,10 +1,12 @@
 """Keep a stepper's tables, since computing one costs as much as several steps."""
 
+import math
 import threading
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from torch_cfd.derivatives import is_tracked
@@ -49,36 +51,35 @@ class Tables:
         self._linear = linear
         self._coupled = coupled
         self._like = like
-        self._recent: dict[tuple[float, Samples], Tableau] = {}
+        self._recent: LRUCache[tuple[float, Samples], Tableau] = LRUCache(math.inf, _bytes)
         self._lock = threading.Lock()
 
     def get(self, dt: float, samples: Samples) -> Tableau:
         """The table for the step `dt` and these `samples`."""
         samples = tuple(samples) if samples is not None and len(self._linear) > 1 else None
         with self._lock:
-            tableau = self._recent.pop((dt, samples), None)
+            tableau = self._recent.get((dt, samples))
             if tableau is None:
                 is_first = not self._recent
                 self._make_room()
                 tableau = self._first(dt, samples) if is_first else self._computed(dt, samples)
-            self._recent[dt, samples] = tableau
+                self._recent[dt, samples] = tableau
         return tableau
 
     def release(self) -> None:
         """Drop the least recently used tables, until the rest may wait for another run."""
         with self._lock:
-            while sum(map(_bytes, self._recent.values())) > BETWEEN_RUNS_BYTES:
-                del self._recent[next(iter(self._recent))]
+            while self._recent.currsize > BETWEEN_RUNS_BYTES:
+                self._recent.popitem()
 
     def _make_room(self) -> None:
         """For one more table. Step doubling alternates between two, which are both kept unless each is huge."""
         if not self._recent:
             return
-        oldest = next(iter(self._recent))
-        size = _bytes(self._recent[oldest])
+        size = self._recent.currsize / len(self._recent)
         room = 1 if size > RUN_BYTES else min(MOST_TABLES, max(2, RUN_BYTES // size))
         if len(self._recent) >= room:
-            del self._recent[oldest]
+            self._recent.popitem()
 
     def _first(self, dt: float, samples: Samples) -> Tableau:
         if is_tracked(self._linear) or type(self._owner).__hash__ is not object.__hash__:

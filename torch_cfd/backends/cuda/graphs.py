@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from torch_cfd.backends.cuda.capture import Graph
@@ -34,7 +35,7 @@ class StepGraphs:
         self.scheme = scheme
         self._batch = batch
         self._in_use = threading.RLock()
-        self._graphs: dict[tuple, Graph] = {}
+        self._graphs: LRUCache[tuple, Graph] = LRUCache(GRAPHS_KEPT)
 
     def march(self, weights: Tensor, state: Tensor, drive: Drive, steps: int, every: int) -> Tensor:
         """What `Tableau.march` does. A backward pass needs `every == steps`, and holds all their stages."""
@@ -130,10 +131,9 @@ class StepGraphs:
         """The graph of `work` for `tensors` of these shapes, loaded with them."""
         key = (work.__name__, *(None if tensor is None else tensor.shape for tensor in tensors))
         with self._in_use, torch.cuda.device(tensors[0].device):  # type: ignore[union-attr]
-            graph = self._graphs.pop(key, None) or Graph(work, tensors)
-            self._graphs[key] = graph
-            if len(self._graphs) > GRAPHS_KEPT:
-                del self._graphs[next(iter(self._graphs))]
+            if key not in self._graphs:
+                self._graphs[key] = Graph(work, tensors)
+            graph = self._graphs[key]
             graph.load(tensors)
             yield graph
 
