@@ -10,7 +10,7 @@ from torch import Tensor
 from finetune.history.checks import EXACT_MISFIT
 from finetune.history.levels import Level, finer_grids
 from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES
-from finetune.history.recovery import Recovery
+from finetune.history.recovered import Recovery
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
 from finetune.history.variational import prior_power, shell_means

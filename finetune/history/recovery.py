@@ -3,18 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from finetune.history import checks
-from finetune.history.findings import Findings, Kind
 from finetune.history.gains import BETTER, gain_after_fit, is_still_falling, with_best_gain
 from finetune.history.levels import Level, finer_grids
 from finetune.history.observations import FEWEST_TESTS, Observations
 from finetune.history.parameters import Parameters
+from finetune.history.recovered import NEARLY_EXACT, Recovery
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
 from finetune.history.variational import fit_start, prior_power
@@ -40,8 +39,6 @@ OPENING_GRADIENTS = 18
 """For a fit of the first frames alone, which only shortens the time that the hidden scales take to fall in."""
 FIT_ROUNDS = 4
 
-NEARLY_EXACT = 1e-4
-"""With a misfit below this, the work is done in double precision."""
 SINGLE_PRECISION_RANGE = 1e6
 """And so it is for fields beyond this factor from 1, whose squares and prior would leave single precision's range."""
 GRID_SHARE = 0.03
@@ -56,46 +53,6 @@ COARSER_WINS = 0.95
 OWN_GRID_LOSES = 0.99
 """But the frames' own grid is left only for one with at most this share of its misfit."""
 PARAMETER_UPDATES = {"cheap": 8, "costly": 1}
-
-
-@dataclass
-class Recovery:
-    """The flow at the last known frame, and what the error estimate needs to know of how it was found.
-
-    Attributes:
-        flow: The equation on the frames' grid, with any fitted values.
-        sweep: The best sweep. Its last state is the flow.
-        probe: A cheap level near the sweep's.
-        level_work: The `Level.work` that a forecast may take.
-        native: Whether the frames were computed on the sweep's very grid.
-        earlier_start: The first state (field, *modes) as it was a third of the way through its fit.
-        alternatives: Other equations that fit the frames as well, each with the factor by which it stretches time.
-        fitted: The values that were asked for.
-    """
-
-    flow: Equation
-    sweep: Sweep
-    probe: Level
-    level_work: float
-    native: bool = False
-    earlier_start: Tensor | None = None
-    alternatives: list[tuple[Equation, float]] = field(default_factory=list)
-    fitted: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def keeps_last_frame(self) -> bool:
-        """Whether the state is the last frame itself, and nearly exact."""
-        sweep = self.sweep
-        whole = sweep.level.grid == self.flow.grid and sweep.is_clean
-        return whole and bool(sweep.observations.tests) and sweep.misfit < NEARLY_EXACT
-
-    def findings(self, grid: Grid) -> Findings:
-        """The summary for users, of a refinement on `grid`."""
-        sweep = self.sweep
-        kind: Kind = "points" if sweep.sampling.points else "truncated"
-        if sweep.level.grid == self.flow.grid and sweep.observations.tests:
-            kind = "resolved"
-        return Findings(kind, grid.shape, sweep.noise, sweep.observations.missing, sweep.misfit, self.fitted)
 
 
 def recover(flow: Equation, observations: Observations, options: History, misfit: float) -> Recovery:
