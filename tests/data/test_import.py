@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,55 +10,16 @@ import scipy.io
 import torch
 import xarray
 from helpers import SHARED, TINY_MODEL, error, flags, needs_shared, noise
+from outside_files import FRAMES, SAMPLES, SHAPE, sampled, write_fno, write_well
 
 from data_gen.formats import importing
 from torch_cfd.errors import InputError
 from torch_cfd.storage import Dataset
 
-SHAPE, SAMPLES, FRAMES = (12, 20), 3, 5
-AMPLITUDES = 1 + np.arange(SAMPLES * FRAMES).reshape(SAMPLES, FRAMES, 1, 1) / 7
-
-
-def sampled(name, length=(1.0, 1.0), offset=(0, 0), shape=SHAPE, points=None):
-    """u, v or ω of ψ = sin(ax + 0.3) cos(2by + 1): a swap or a shift changes each of them."""
-    x, y = np.meshgrid(
-        *((np.arange(p) + o) * side / n for p, n, side, o in zip(points or shape, shape, length, offset)), indexing="ij"
-    )
-    a, b = 2 * math.pi / length[0], 4 * math.pi / length[1]
-    p, q = a * x + 0.3, b * y + 1
-    return (
-        AMPLITUDES
-        * {
-            "u": -b * np.sin(p) * np.sin(q),
-            "v": -a * np.cos(p) * np.cos(q),
-            "w": (a**2 + b**2) * np.sin(p) * np.cos(q),
-        }[name]
-    )
-
 
 def imported(path="runs/data.h5"):
     with Dataset(path) as data:
         return torch.stack([data.read(sample) for sample in range(data.samples)]), data.times.tolist(), data.physics
-
-
-def write_fno(path, frames, times, version):
-    arrays = {"a": frames[:, 0], "u": np.moveaxis(frames[:, 1:], 1, -1), "t": np.array([times[1:]], float)}
-    if version == 5:
-        return scipy.io.savemat(path, arrays)
-    with h5py.File(path, "w", userblock_size=512) as file:
-        for name, values in arrays.items():
-            file.create_dataset(name, data=values.T, compression="gzip")
-
-
-def write_well(path, velocity, x, y, boundary="PERIODIC"):
-    with h5py.File(path, "w") as file:
-        file["t1_fields/velocity"] = velocity.astype("float32")
-        file["t0_fields/pressure"] = velocity[..., 0].astype("float32")
-        file["scalars/Reynolds"] = 100.0
-        for name, values in {"x": x, "y": y, "time": 0.5 * np.arange(FRAMES)}.items():
-            file[f"dimensions/{name}"] = values.astype("float32")
-        file["dimensions"].attrs["spatial_dims"] = ["x", "y"]
-        file.create_group("boundary_conditions/y_edge").attrs["bc_type"] = boundary
 
 
 @pytest.fixture(params=[2**22, 500], ids=["one block", "many blocks"])
@@ -172,59 +131,6 @@ def test_walls_import_as_plain_arrays_for_training_alone(run):
     run("fno train --epochs 1", *flags(TINY_MODEL))
     assert "unseen" in run("fno evaluate")
     assert "states no equation" in run("finetune", status=1)
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
-
-
-@pytest.mark.parametrize(
-    ("name", "write", "cause"),
-    [
-        (
-            "nsforcing.pt",
-            lambda path: torch.save({"x": torch.ones(3, 8, 8), "y": torch.ones(3, 8, 8)}, path),
-            "not trajectories",
-        ),
-        ("trap.pt", lambda path: torch.save({"vorticity": Trap()}, path), "never loaded"),
-        ("trap.npy", lambda path: np.save(path, np.array([Trap()])), "not a .npy file"),
-        (
-            "inf.npy",
-            lambda path: np.save(path, np.where(AMPLITUDES > 2.9, np.inf, sampled("w"))),
-            "sample 2 of inf.npy holds infinite",
-        ),
-        ("cut.npy", lambda path: (np.save(path, sampled("w")), os.truncate(path, 999)), "truncated"),
-        (
-            "cut.mat",
-            lambda path: (write_fno(path, sampled("w"), range(FRAMES), 5), os.truncate(path, 999)),
-            "truncated",
-        ),
-        ("empty.pt", lambda path: Path(path).touch(), "empty"),
-        ("text.h5", lambda path: Path(path).write_text("hello"), "not a .h5 file"),
-        ("d.xlsx", lambda path: Path(path).write_text("1,2"), "not an array file"),
-        ("ragged.csv", lambda path: Path(path).write_text("1,5,2\n1,2\n"), "line 2 of ragged.csv has 2 values"),
-        ("typo.csv", lambda path: Path(path).write_text("1,5,2\n1,2o,3\n"), "line 2 of typo.csv holds '2o'"),
-        ("error.csv", lambda path: Path(path).write_text("#DIV/0!,5,2\n1,2,7\n"), "holds '#DIV/0!'"),
-        ("nan.npy", lambda path: np.save(path, np.full((3, 8, 8), np.nan)), "only NaN"),
-        ("pairs.npy", lambda path: np.save(path, np.stack([sampled("u")[0], sampled("v")[0]], 1)), "--axes ncxy"),
-        ("spectrum.npy", lambda path: np.save(path, np.fft.fft2(sampled("w"))), "is complex"),
-        ("psi.npz", lambda path: np.savez(path, psi=sampled("w")), "neither a vorticity nor a whole velocity"),
-        ("two.npz", lambda path: np.savez(path, a=sampled("w"), b=sampled("w")), "--variable"),
-        ("cube.npz", lambda path: np.savez(path, w=np.ones((8, 8, 8)), t=np.arange(8.0)), "--axes"),
-        ("time_last.npy", lambda path: np.save(path, np.ones((16, 16, 5))), "--axes"),
-        (
-            "walls.hdf5",
-            lambda path: write_well(path, np.ones((1, FRAMES, 4, 4, 2)), np.arange(4), np.arange(4), "WALL"),
-            "not periodic",
-        ),
-    ],
-)
-def test_files_that_cannot_be_imported_say_why(run, name, write, cause):
-    write(name)
-    assert cause in run("data-gen import --preset forced-turbulence", name, status=1)
-    assert not Path("sprung").exists()
-    assert not Path("runs/data.h5").exists()
 
 
 def test_an_fno_paper_file_goes_through_training_and_finetuning(run):
