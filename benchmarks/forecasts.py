@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ import finetune
 import fno
 from data_gen import generate
 from finetune.pipeline.experiments import EXPERIMENTS
+from finetune.pipeline.run import keep_first_epoch
+from torch_cfd._support.files import replacing
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.errors import ResolutionWarning
 from torch_cfd.stepping.solver import solve
@@ -130,12 +133,8 @@ def slides_row(name: str, folder: Path) -> dict[str, float]:
     """The error at the final frame on the fine grid, for the experiment `name`, in `folder`."""
     experiment = EXPERIMENTS[name]["paper"]
     data = generate(experiment.settings, experiment.samples, folder / "data.h5", preset=name)
-
-    def keep_first_epoch(epoch: int, model: fno.Forecaster) -> None:
-        if epoch == 1:
-            fno.save(model, folder / "model-epoch-1", overwrite=True)
-
-    model, minutes = _trained(data, folder / "model", held_out=0, after_epoch=keep_first_epoch, **experiment.training)
+    after_epoch = partial(keep_first_epoch, folder)
+    model, minutes = _trained(data, folder / "model", held_out=0, after_epoch=after_epoch, **experiment.training)
     fine = experiment.settings.but(resolution=experiment.test_resolution, **CASES[name].test_data)
     test = generate(fine, experiment.test_samples, folder / "truth.h5", experiment.samples, preset=name)
     return {"ST-FNO": fno.evaluate(model, test)["error"], "minutes": minutes}
@@ -185,7 +184,9 @@ def _mean_error(path: Path, samples: int, forecast: Callable[[Tensor, int, Any, 
 
 def _kept(path: Path, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
     if not path.exists():
-        path.write_text(json.dumps(measure()))
+        text = json.dumps(measure())
+        with replacing(path) as unfinished:
+            unfinished.write_text(text)
     return dict(json.loads(path.read_text()))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,12 @@ def run(experiment: Experiment, folder: Path, device: torch.device, overwrite: b
         return summaries, cluster.on_leader(write_results)
 
 
+def keep_first_epoch(folder: Path, epoch: int, model: Forecaster) -> None:
+    """Store the `model` in an experiment's `folder` if its first `epoch` has just ended. The report shows it too."""
+    if epoch == 1:
+        save(model, folder / "model-epoch-1", overwrite=True)
+
+
 def _generate(experiment: Experiment, folder: Path, device: torch.device, overwrite: bool) -> Path:
     """Write the data, and return the file that holds the test trajectories."""
     options: dict[str, Any] = {"preset": experiment.preset, "device": device, "overwrite": overwrite}
@@ -75,12 +82,7 @@ def _train(experiment: Experiment, folder: Path, device: torch.device, overwrite
     data = folder / "data.h5"
     settings: dict[str, Any] = {"held_out": _held_out(experiment), "device": device, "overwrite": overwrite}
     settings |= experiment.training
-
-    def keep_first_epoch(epoch: int, model: Forecaster) -> None:
-        if epoch == 1:
-            save(model, folder / "model-epoch-1", overwrite=True)
-
-    train(data, folder / "model", after_epoch=keep_first_epoch, **settings)
+    train(data, folder / "model", after_epoch=partial(keep_first_epoch, folder), **settings)
     if experiment.fno3d is not None:
         foreign = Architecture.model_fields.keys() - {"in_steps", "out_steps", *MODEL_SETTINGS["fno3d"]}
         shared = {name: value for name, value in settings.items() if name not in foreign}

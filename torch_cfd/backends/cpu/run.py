@@ -1,7 +1,7 @@
 """A run of time steps in the kernel: packing its arrays, and finding the kernel that fits them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,6 +18,19 @@ from torch_cfd.stepping.tableau import Tableau, mirrored
 
 _kernels: WeakKeyDictionary[PolynomialTerm, dict[tuple, Kernel]] = WeakKeyDictionary()
 """Each term's kernels. Hashing a whole `KernelSpec` would take longer than a small step."""
+
+
+class Extras(NamedTuple):
+    """What a kernel does beyond the steps of its term. These are the last attributes of its `KernelSpec`."""
+
+    forced_fields: int = 0
+    blended_fields: int = 0
+    blend_terms: int = 0
+    feedback: bool = False
+    sensitive: bool = False
+
+
+NO_EXTRAS = Extras()
 
 
 @dataclass
@@ -50,14 +63,14 @@ class Run:
         if drive.feedback is not None:
             forced_fields = self.term.wiring.fields
             arrays |= self._feedback_arrays(drive.feedback, state, arrays.get("forcing"))
-        options = (forced_fields, *blended, drive.feedback is not None, tapes.get("sums") is not None)
-        return self.kernel(False, options)(state, self.steps, self.every, arrays)
+        extras = Extras(forced_fields, *blended, drive.feedback is not None, tapes.get("sums") is not None)
+        return self.kernel(False, extras)(state, self.steps, self.every, arrays)
 
     def backward(self, cotangent: Tensor, **tapes: Tensor | None) -> Tensor:
         """The adjoint run from `cotangent` (sample, field, *modes) in the L² product, with a `base` in its `tapes`."""
-        options = (0, 0, 0, False, tapes.get("sums") is not None)
+        extras = Extras(sensitive=tapes.get("sums") is not None)
         arrays = {"weights": self._adjoint_weights(), **tapes}
-        return self.kernel(True, options)(cotangent, self.steps, self.steps, arrays).squeeze(1)
+        return self.kernel(True, extras)(cotangent, self.steps, self.steps, arrays).squeeze(1)
 
     def weights(self) -> Tensor:
         """The weights, packed once, as (sample, 1, weight, entry, column, lead, part, lane)."""
@@ -84,18 +97,20 @@ class Run:
             kept.setdefault(layout, packed)
         return kept[layout]
 
-    def kernel(self, is_adjoint: bool = False, options: tuple = (0, 0, 0, False, False)) -> Kernel:
-        """That of the run or, if it `is_adjoint`, of its adjoint. The `options` end its `KernelSpec`."""
+    def kernel(self, is_adjoint: bool = False, extras: Extras = NO_EXTRAS) -> Kernel:
+        """That of the run or, if it `is_adjoint`, of its adjoint."""
         wiring = self.term.wiring
         pattern = self.tableau.pattern
         weights = self.tableau.weights
-        options = (weights.shape[2], self.tableau.coupled, weights.is_complex(), *options)
+        options = (weights.shape[2], self.tableau.coupled, weights.is_complex(), *extras)
         key = (self.itemsize, self.layout.lanes, is_adjoint, pattern, options)
         kernels = _kernels.setdefault(self.term, {})
         kernel = kernels.get(key)
         if kernel is None:
-            shaping = (wiring.adjoint, mirrored(pattern)) if is_adjoint else (wiring, pattern)
-            kernel = kernels[key] = Kernel(KernelSpec(self.layout, *shaping, *options), self.symbols())
+            if is_adjoint:
+                wiring = wiring.adjoint
+                pattern = mirrored(pattern)
+            kernel = kernels[key] = Kernel(KernelSpec(self.layout, wiring, pattern, *options), self.symbols())
         return kernel
 
     def _packed(self, kept: dict[int, Tensor], array: Tensor) -> Tensor:
