@@ -1,4 +1,4 @@
-"""The solver as a bridge between consecutive frames: its defects, their linearisation, and its step."""
+"""The solver as a bridge between consecutive frames: its defects and its step."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.grid import Grid, rms
 from torch_cfd.stepping.integrator import Integrator, rows
-from torch_cfd.stepping.precision import fits_single_precision
+from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.schedule import spans, steps_within
 from torch_cfd.stepping.stability import Stability
 
@@ -25,8 +25,6 @@ FEWER_STEPS = 2 / 3
 FINER_STEPS = 4 / 3
 STABLE_MARGIN = 0.9
 """The error of all steps is measured against fewer, if those are this far within the stable step, or else more."""
-MOST_GROWTH = 1e15
-"""Of δ over the largest defect. Rounding has then reached the size of the flow."""
 TINY = 1e-300
 
 
@@ -62,13 +60,14 @@ class Bridge:
     @torch.no_grad()
     def of(cls, flow: Equation, initial: Tensor, times: np.ndarray, stepper: str) -> "Bridge":
         """The bridge of one trajectory's `flow` by a `stepper`, with no derivatives in the equation's parameters."""
-        return cls(Integrator(flow, initial, stepper), initial, times)
+        return cls(integrator_for(flow, initial, stepper, compiled=True), initial, times)
 
+    @torch.no_grad()
     def on(self, grid: Grid) -> "Bridge":
         """This bridge of a single trajectory on another `grid`, with steps that are yet to be chosen."""
         if grid == self.grid:
             return self
-        return Bridge.of(self.flow.on(grid), grid.retain(self.initial), self.times, self.integrator.stepper_name)
+        return Bridge(self.integrator.relative(grid), grid.retain(self.initial), self.times)
 
     def step(self, states: Tensor, dt: float) -> Tensor:
         """`states` (row, field, *modes) after one step of `dt` from the first time."""
@@ -107,38 +106,6 @@ class Bridge:
             self.tangent_dt = min(self.tangent_dt, self.dt)
 
     @torch.no_grad()
-    def corrections(self, frames: Tensor, defects: Tensor) -> Tensor:
-        """The Gauss–Newton steps δ_i = Φ′(ω_{i−1}) δ_{i−1} − defect_i, which also estimate the error.
-
-        Args:
-            frames: Where to linearise.
-            defects: Several kinds (kind, time, field, *modes), which share one sweep. The result has their shape.
-        """
-        kinds = len(defects)
-        integrator = self._tangent_integrator
-        dtype = integrator.sources.example.dtype
-        tiny = torch.finfo(frames.dtype).tiny
-        flow_size = max(rms(frames).max().item(), tiny)
-        # In units of its largest defect, δ fits single precision wherever the flow does.
-        units = rms(defects.flatten(0, 1)).view(kinds, -1).amax(1).div(flow_size).clamp(min=tiny)
-        limits = (flow_size * units.reciprocal().clamp(1, MOST_GROWTH)).tolist()
-        units = units.view(kinds, *[1] * frames.ndim)
-        scaled = (defects / -units).to(dtype).unbind(1)
-        states = frames.to(dtype).expand(kinds, *frames.shape).unbind(1)
-        for index in range(1, len(frames)):
-            steps = steps_within(self.intervals[index], self.tangent_dt)
-            timing = (float(self.times[index]), self.intervals[index] / steps, steps)
-            _, tangent = integrator.advance_tangent(
-                states[index - 1], scaled[index - 1], *timing, [self.sample] * kinds
-            )
-            scaled[index].add_(tangent)
-            for delta, limit in zip(scaled[index], limits):
-                size = torch.linalg.vector_norm(torch.view_as_real(delta), dtype=torch.float64).item()
-                if size > limit:  # far from the solution, δ is held to about the size of the flow
-                    delta.mul_(limit / size)
-        return torch.stack(scaled, 1).to(defects) * units
-
-    @torch.no_grad()
     def step_errors(self, frames: Tensor, defects: Tensor) -> Tensor:
         """The error of Φ's own steps over each interval, given the `defects` of the `frames`."""
         ends = frames - defects
@@ -150,7 +117,7 @@ class Bridge:
         return self._step_errors(frames, ends, FINER_STEPS)
 
     def linear_response(self, increments: Tensor) -> Tensor:
-        """δ_i = exp(L Δt_i) δ_{i−1} + increment_i: the sweep of `correction` without advection."""
+        """δ_i = exp(L Δt_i) δ_{i−1} + increment_i: the sweep of `corrections` without advection."""
         responses = list(increments.split(1))
         for index in range(1, len(responses)):
             carried = self.integrator.linear_step(responses[index - 1], self.intervals[index], [self.sample])
@@ -159,7 +126,7 @@ class Bridge:
 
     def stable_step(self, frames: Tensor) -> float:
         """The longest step, up to a whole interval, that is stable at the first time and at a few of the `frames`."""
-        states = torch.cat([self._starts(frames, _probed(len(frames))), frames[-1:]]).detach()
+        states = torch.cat([self._starts(frames, probed_intervals(len(frames))), frames[-1:]]).detach()
         stable = float(self._stability.largest_step(states, [self.sample] * len(states)).min())
         longest = max(self.intervals)
         if not stable * MOST_STEPS > longest:
@@ -170,7 +137,7 @@ class Bridge:
     def choose_steps(self, frames: Tensor, accuracy: float, bound: float | None = None) -> None:
         """Set steps of at most `bound` that are stable around `frames`, and whose errors add up to `accuracy`."""
         frames = frames.detach()
-        probed = _probed(len(frames))
+        probed = probed_intervals(len(frames))
         longest = max(self.intervals)
         self._stable_dt = self.stable_step(frames)
         self.dt = self._stable_dt
@@ -189,15 +156,6 @@ class Bridge:
         before = self.dt
         self.dt = min(self.dt, self._step_for(excess))
         return self.dt < before
-
-    @cached_property
-    def _tangent_integrator(self) -> Integrator:
-        """In single precision where that is safe, since Φ′ needs only a few digits."""
-        integrator = self.integrator
-        is_lone = not integrator.sources.batch_shape and not integrator.has_closure
-        if not is_lone or not fits_single_precision(integrator, self.initial[None], self.times[0], self.times[-1]):
-            return integrator
-        return Integrator(self.flow, self.initial.to(torch.complex64), integrator.stepper_name)
 
     @cached_property
     def _stability(self) -> Stability:
@@ -230,9 +188,11 @@ class Bridge:
         return self.integrator.advance(states, float(self.times[index]), dt, steps, samples=samples)[:, 0]
 
 
-def _probed(intervals: int) -> list[int]:
-    count = np.clip(intervals // INTERVALS_PER_PROBE, *PROBED_INTERVALS)
-    return np.unique(np.linspace(0, intervals - 1, count).round().astype(int)).tolist()
+def probed_intervals(intervals: int) -> list[int]:
+    """The few among so many `intervals` that stand for all."""
+    fewest, most = PROBED_INTERVALS
+    count = min(max(intervals // INTERVALS_PER_PROBE, fewest), most)
+    return sorted({round(place * (intervals - 1) / (count - 1)) for place in range(count)})
 
 
 def intervals_between(times: np.ndarray) -> list[float]:

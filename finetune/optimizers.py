@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.bridge import Bridge
+from finetune.linearisation import corrections
 from finetune.residuals import defect_norm
 from finetune.settings import Tuning
 from finetune.status import status
@@ -24,6 +25,8 @@ SAME_FLOW = 1e-3
 """An update below this share of the flow leaves the time error as it was."""
 NEGLIGIBLE = 1e-3
 """A correction that should be below this share of the tolerance is not swept for."""
+ESTIMATE_TAIL = 0.03
+"""A sweep that only gives an estimate may run on a grid that lacks this share of it."""
 HALVINGS = 2
 """Of a Gauss–Newton step that does not lower the residual, before the windows shrink instead."""
 COSTLY_MODE_STEPS = 2**21
@@ -84,7 +87,9 @@ class Search:
             wanted["time_error"] = bridge.step_errors(point.frames, point.defects)
         if not wanted:
             return point
-        found = dict(zip(wanted, bridge.corrections(point.frames, torch.stack(list(wanted.values())))))
+        defects = torch.stack(list(wanted.values()))
+        swept = corrections(bridge, point.frames, defects, self._sweep_tail(point), halfway="correction" in wanted)
+        found = dict(zip(wanted, swept))
         if "time_error" in found:
             point = point._replace(time_error=TimeError(found["time_error"], rms(wanted["time_error"])))
         return point._replace(correction=found.get("correction", point.correction))
@@ -141,18 +146,26 @@ class Search:
                     return point
                 near = size <= FAR
                 trial = self._line_search(bridge, point, point.correction) if near else None
-                if trial is not None and size < SAME_FLOW:
+                if trial is not None:
                     trial = self._informed_by(point, size, trial)
             point = self.frame_by_frame(bridge, near) if trial is None else trial
             near = True
             self._record(point.residual)
         return point
 
+    def _sweep_tail(self, point: Iterate) -> float:
+        """What a sweep at `point` may lack: enough for an estimate, or too little to cost an update."""
+        if point.correction is not None or not self.remaining:
+            return ESTIMATE_TAIL
+        piled_up = len(point.frames) * largest_share(point.defects, point.frames)
+        return ESTIMATE_TAIL if piled_up * ESTIMATE_TAIL < self.options.tolerance else self.options.tolerance / piled_up
+
     def _informed_by(self, point: Iterate, step_size: float, trial: Iterate) -> Iterate:
-        """`trial`, which lies a small step from `point`, with what need not be measured again."""
+        """`trial`, which lies a step from `point`, with what need not be measured again."""
         shrinking = (rms(trial.defects).sum() / rms(point.defects).sum()).item()
         is_negligible = step_size * shrinking < NEGLIGIBLE * self.options.tolerance
-        return trial._replace(correction=-trial.defects if is_negligible else None, time_error=point.time_error)
+        time_error = point.time_error if step_size < SAME_FLOW else None
+        return trial._replace(correction=-trial.defects if is_negligible else None, time_error=time_error)
 
     def _windows_are_cheaper(self, bridge: Bridge, point: Iterate) -> bool:
         """Whether a costly horizon would need several updates, each of which costs twice its one-frame windows."""

@@ -116,6 +116,7 @@ class _Attempt:
             if search.residuals:
                 search.residuals[-1] = point.residual
             tuned = tune(whole, point, search, self.problem.state_error)
+        whole.integrator.release_tables()
         return Solved(self.problem, self.predicted, tuned, [before, *search.residuals], whole.dt)
 
     def _first_grid(self) -> Grid:

@@ -10,14 +10,14 @@ from finetune.history.levels import Level
 from finetune.history.observations import FEWEST_TESTS, RECENT_FRAMES, Observations
 from finetune.history.parameters import Parameters
 from finetune.history.sweeps import Sweep
-from finetune.smaller import on_grid, smallest_grid
+from finetune.smaller import smallest_grid
 from finetune.status import status
 from torch_cfd.consistency import FrameCheck
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import BlowUpError, InputError
 from torch_cfd.grid import rms
 from torch_cfd.stated import Stated
-from torch_cfd.stepping.integrator import Integrator
+from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.solver import trajectory
 
 EXACT_MISFIT = 1e-6
@@ -69,11 +69,11 @@ def last_step_misfit(flow: Equation, observations: Observations) -> float:
     if len(spectra) == 1:
         return 0.0 if observations.grid.tail(spectra).max() < RESOLVED_TAIL else math.inf
     earlier, last = observations.times[-2:].tolist()
-    small = on_grid(flow, smallest_grid(flow, flow.grid.retain(spectra), CHECK_TOLERANCE * CHECK_TAIL))
-    start = small.grid.retain(start)
+    small = smallest_grid(flow, flow.grid.retain(spectra), CHECK_TOLERANCE * CHECK_TAIL)
     try:
         with torch.no_grad():
-            (block,) = trajectory(Integrator(small, start), start, [last], None, earlier, CHECK_TOLERANCE)
+            integrator = integrator_for(flow, start, "etdrk4", compiled=True).relative(small)
+            (block,) = trajectory(integrator, small.retain(start), [last], None, earlier, CHECK_TOLERANCE)
     except BlowUpError:
         return math.inf
     difference = observations.grid.retain(block.frames[0]) - spectra[1:]

@@ -9,6 +9,8 @@ from helpers import error, forced_flow, needs_cuda, noise, smooth
 import finetune
 import fno
 import torch_cfd as cfd
+from finetune.bridge import Bridge
+from finetune.linearisation import corrections
 from torch_cfd.diagnostics import relative_error
 from torch_cfd.storage import Dataset
 
@@ -72,14 +74,26 @@ def test_zero_iterations_return_the_prediction(case):
     assert not result.converged
 
 
-def test_one_gauss_newton_step_leaves_a_quadratic_error(forced):
+@pytest.mark.parametrize(("halfway", "order"), [(False, 2), (True, 3)])
+def test_the_order_of_a_gauss_newton_step(forced, halfway, order):
     flow, truth, times = forced
-    results = [
-        finetune.refine_frames(flow, perturbed(flow, truth, size), times, iterations=1, tolerance=1e-11)[0]
-        for size in (1e-2, 1e-3)
-    ]
-    large, small = (error(result.trajectory, truth[1:]) for result in results)
-    assert math.log10(large / small) == pytest.approx(2, abs=0.05)
+    bridge = Bridge.of(flow, flow.to_state(truth[0]), times, "etdrk4")
+    bridge.dt = bridge.tangent_dt = 0.05
+    solution = bridge.march()
+
+    def error_after_step(size):
+        frames = flow.to_state(perturbed(flow, truth, size)[1:])
+        (step,) = corrections(bridge, frames, bridge.defects(frames)[None], tail=0.0, halfway=halfway)
+        return error(frames + step, solution)
+
+    assert math.log2(error_after_step(0.04) / error_after_step(0.02)) == pytest.approx(order, abs=0.05)
+
+
+def test_one_update_does_better_than_squaring_the_error(forced):
+    flow, truth, times = forced
+    frames = perturbed(flow, truth, 1e-2)
+    (result,) = finetune.refine_frames(flow, frames, times, iterations=1, tolerance=1e-11)
+    assert error(result.trajectory, truth[1:]) < 0.01 * error(frames[1:], truth[1:]) ** 2
 
 
 def test_the_exact_solution_is_left_alone_and_noise_is_removed(forced):

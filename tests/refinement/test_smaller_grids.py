@@ -1,5 +1,8 @@
 """Refinement on a smaller grid than the frames', which must never cost accuracy."""
 
+from dataclasses import dataclass
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from hypothesis import strategies as st
 
 import finetune
 import torch_cfd as cfd
-from finetune import optimizers
+from finetune import linearisation, optimizers
 from finetune.bridge import Bridge
 from finetune.smaller import smallest_grid
 from torch_cfd.diagnostics import relative_error
@@ -17,17 +20,27 @@ from torch_cfd.diagnostics import relative_error
 TIMES = 0.2 * np.arange(6)
 
 
+@dataclass
+class GrowingBand(cfd.Equation):
+    """Only the waves of length 2π/20 grow."""
+
+    grid: cfd.Grid
+
+    def linear(self):
+        return 10.0 * (self.grid.wavenumber_squared() == 400)
+
+
 @pytest.fixture
 def swept(monkeypatch):
-    """The sizes of the grids on which sweeps run."""
+    """The sizes of the grids of the bridges that are linearised."""
     sizes = []
-    corrections = Bridge.corrections
+    corrections = optimizers.corrections
 
-    def recorded(bridge, *more):
+    def recorded(bridge, *more, **options):
         sizes.append(bridge.grid.shape[0])
-        return corrections(bridge, *more)
+        return corrections(bridge, *more, **options)
 
-    monkeypatch.setattr(Bridge, "corrections", recorded)
+    monkeypatch.setattr(optimizers, "corrections", recorded)
     return sizes
 
 
@@ -82,3 +95,31 @@ def test_a_costly_horizon_that_needs_several_updates_takes_windows_unless_they_a
     windows, counted = (finetune.refine_frames(flow, frames, times, iterations=most)[0] for most in (None, 30))
     assert windows.report.residuals[1] == 0 < counted.report.residuals[1]
     assert max(error(result.trajectory, truth[1:]) for result in (windows, counted)) < 1e-8
+
+
+@pytest.mark.parametrize("cause", ["none", "noise", "cascade", "instability"])
+def test_a_sweep_takes_a_smaller_grid_only_where_that_holds_the_error(cause, monkeypatch):
+    grid = cfd.Grid((64, 64))
+    x, y = grid.coordinates()
+    flow = cfd.NavierStokes2D(grid, 0.05)
+    start = torch.cos(x + y) + torch.sin(2 * x)
+    wrong = torch.sin(x - 2 * y)
+    if cause == "noise":
+        wrong = noise(64, 64)
+    elif cause == "cascade":  # a steady shear winds the error up, and nothing damps it
+        flow = cfd.NavierStokes2D(grid, 0.0)
+        start = 4 * torch.cos(y).expand(64, 64)
+        wrong = torch.sin(5 * x).expand(64, 64)
+    elif cause == "instability":
+        flow = GrowingBand(grid)
+        wrong = wrong + 1e-3 * torch.cos(20 * x)
+    bridge = Bridge.of(flow, flow.to_state(start), TIMES, "etdrk4")
+    bridge.dt = bridge.tangent_dt = 0.01
+    frames = bridge.march()
+    defects = 1e-4 * flow.to_state(wrong).expand_as(frames)[None]
+    exact = linearisation.corrections(bridge, frames, defects, tail=0.0, halfway=False)
+    sweeps = mock.Mock(wraps=linearisation._swept)
+    monkeypatch.setattr(linearisation, "_swept", sweeps)
+    assert error(linearisation.corrections(bridge, frames, defects, tail=0.01, halfway=False), exact) < 0.01
+    on_smaller_grids = [call.args[1] != grid for call in sweeps.call_args_list]
+    assert on_smaller_grids == {"none": [True], "cascade": [True, False]}.get(cause, [False])

@@ -69,8 +69,9 @@ class Closed(Equation):
         return moved.with_closure([part.resampled(self) for part in as_closures(self.closure)])
 
     def select(self, sample: Selection, batch_shape: Sequence[int]) -> Self:
+        selected = super().select(sample, batch_shape)
         parts = [part.select(sample, batch_shape) for part in as_closures(self.closure)]
-        return super().select(sample, batch_shape).with_closure(parts[0] if len(parts) == 1 else parts or None)
+        return selected.with_closure(parts[0] if len(parts) == 1 else parts) if parts else selected
 
     def linear_term(self) -> LinearTerm:
         symbols, coupled = super().linear_term()

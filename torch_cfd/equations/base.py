@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -17,7 +18,7 @@ from torch_cfd.equations.symmetries import Symmetry
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.equations.variables import Variable
 from torch_cfd.errors import InputError
-from torch_cfd.forcings.base import Forcing, ForcingLike, as_forcings, total_source
+from torch_cfd.forcings.base import Forcing, ForcingLike, Source, as_forcings, total_source
 from torch_cfd.grid import Grid
 from torch_cfd.parameters import Parameter, Parametrised, Selection, broadcasts_to, frozen
 
@@ -177,15 +178,18 @@ class Equation(Fields, Parametrised):
         return self._rebuilt(grid=grid).with_forcing([part.resampled(self) for part in self.forcings])
 
     def select(self, sample: Selection, batch_shape: Sequence[int]) -> Self:
-        """The equation of one sample, where parameters or forcings differ by sample.
+        """The equation of one sample, where parameters or forcings differ by sample. Otherwise it is this one.
 
         Args:
             sample: An index into the flattened batch, or a list of them for a smaller batch.
             batch_shape: The shape of the whole batch.
         """
         values = self._selected_parameters(sample, batch_shape)
+        parts = self.forcings
+        forcings = [part if self._is_one_array(part) else part.select(sample, batch_shape) for part in parts]
+        if not values and all(map(operator.is_, forcings, parts)):
+            return self
         equation = self._rebuilt(**values) if values else self
-        forcings = [part.select(sample, batch_shape) for part in self.forcings]
         return equation.with_forcing(forcings or None)
 
     @on_host
@@ -225,6 +229,10 @@ class Equation(Fields, Parametrised):
         super().__setattr__(name, value)
         if name == "quadratic":
             self._last_term = (self._term_inputs(), value)
+
+    def _is_one_array(self, part: Forcing) -> bool:
+        """Whether a `part` of the forcing is an array without a batch."""
+        return type(part) is Source and isinstance(part.value, Tensor) and part.value.ndim <= len(self.field_shape)
 
     def _require_new_grid(self, grid: Grid) -> None:
         name = type(self).__name__

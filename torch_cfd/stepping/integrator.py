@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_cfd.backends import cuda
-from torch_cfd.derivatives import records_graph
+from torch_cfd.backends import cpu, cuda
+from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.devices import on_host
 from torch_cfd.equations.base import Equation
 from torch_cfd.equations.fused import Fused
 from torch_cfd.equations.linear import applied
 from torch_cfd.equations.terms import PolynomialTerm
 from torch_cfd.forcings.base import flat_batch
+from torch_cfd.grid import Grid
 from torch_cfd.parameters import Samples, per_sample, rows
 from torch_cfd.stepping.checkpoints import STEPS_PER_CHECKPOINT, GraphSize, recomputed
 from torch_cfd.stepping.drive import Drive
@@ -72,6 +73,7 @@ class Integrator:
         self._graph_size = GraphSize()
         self._paths = Paths(self.term, self.sources, example, compiled)
         self._tables = Tables(equation, self.stepper, self.linear, self.coupled, example)
+        self._relatives: dict[tuple[Grid, torch.dtype], Integrator] = {}
         fused = Fused.of(equation, example) if compiled else None
         self._fused = None if fused is None else (fused, Integrator(fused, fused.extended(example), stepper))
 
@@ -138,14 +140,14 @@ class Integrator:
         """Forget what earlier runs have shown, so that this one goes as it would on a new integrator."""
         self._graph_size = GraphSize()
         self.sources.coarsest_eps = 0.0
-        if self._fused is not None:
-            self._fused[1].begin_run()
+        for other in self._others:
+            other.begin_run()
 
     def release_tables(self) -> None:
         """Free what should not stay in memory until another run."""
         self._tables.release()
-        if self._fused is not None:
-            self._fused[1].release_tables()
+        for other in self._others:
+            other.release_tables()
 
     @torch.no_grad()
     def advance_tangent(
@@ -169,6 +171,28 @@ class Integrator:
             dual = forward_ad.make_dual(state.clone(), direction.clone())
             end, tangent = forward_ad.unpack_dual(self.advance(dual, time, dt, steps, samples=samples)[:, 0])
         return end, tangent
+
+    def tangent_steps(
+        self, like: Tensor, dt: float, steps: int, samples: Samples = None
+    ) -> Callable[[Tensor, Tensor, float], Tensor]:
+        """The derivative from `advance_tangent`, for a loop, as a function of the state, the direction and the time.
+
+        States are shaped `like` this one. Each call may overwrite the last one's result.
+        """
+        is_steady = self.autonomous and not self.has_closure and self._fused is None
+        is_brief = 2 * steps * like.numel() <= MODE_STEPS_PER_CALL
+        if not (is_steady and is_brief and self._paths.kernel_serves(like)) or is_transformed():
+            return lambda state, direction, time: self.advance_tangent(state, direction, time, dt, steps, samples)[1]
+        pair = torch.cat([like.detach()] * 2, 1).contiguous()
+        run = cpu.Run(self.term.tangent, self._tables.get(dt, samples), steps, steps, like.itemsize // 2)
+        advanced = run.prepared(pair, self.sources.steady_drive(samples))
+        fields = like.shape[1]
+
+        def tangent(state: Tensor, direction: Tensor, time: float) -> Tensor:
+            torch.cat([state.detach(), direction.detach()], 1, out=pair)
+            return advanced()[:, 0, fields:]
+
+        return tangent
 
     def nonlinear(self, state: Tensor, time: float = 0.0, samples: Samples = None) -> Tensor:
         """All of ∂t `state` but L u, which is N and the forcing. The arguments are those of `advance`."""
@@ -194,9 +218,23 @@ class Integrator:
         """How fast L damps each mode, (sample or 1, field or 1, *modes): if coupled, in its slowest direction."""
         return decay_rates(self.linear, self.coupled)
 
-    def in_double(self) -> "Integrator":
-        """The same integrator for float64 states."""
-        return Integrator(self.equation, self._example.to(torch.complex128), self.stepper_name, self.compiled)
+    def relative(self, grid: Grid | None = None, dtype: torch.dtype | None = None) -> "Integrator":
+        """The same integrator on another `grid`, or for states of another `dtype`. It is kept with this one."""
+        own = self.equation.grid
+        grid = grid or own
+        dtype = dtype or self._example.dtype
+        if (grid, dtype) == (own, self._example.dtype):
+            return self
+        if (grid, dtype) not in self._relatives:
+            equation = self.equation if grid == own else self.equation.on(grid)
+            example = grid.retain(self._example).to(dtype)
+            self._relatives[grid, dtype] = Integrator(equation, example, self.stepper_name, self.compiled)
+        return self._relatives[grid, dtype]
+
+    @property
+    def _others(self) -> list["Integrator"]:
+        """Those that this one keeps."""
+        return [*self._relatives.values(), *(self._fused or ())[1:]]
 
     def _advance(
         self, term: PolynomialTerm, state: Tensor, time: float, dt: float, steps: int, every: int, samples: Samples

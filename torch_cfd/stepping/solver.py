@@ -159,7 +159,7 @@ def trajectory(
         yield Block(None, 0, state[:, None])
     schedule = spans(t0, times)
     if dtype == torch.complex64 and schedule and not fits_single_precision(integrator, state, t0, times[-1]):
-        integrator = integrator.in_double()
+        integrator = integrator.relative(dtype=torch.complex128)
         state = state.to(torch.complex128)
     knotted = with_knots(integrator, t0, times) if dt is None else None
     if dt is not None:

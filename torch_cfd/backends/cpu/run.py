@@ -1,5 +1,6 @@
 """A run of time steps in the kernel: packing its arrays, and finding the kernel that fits them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -51,20 +52,20 @@ class Run:
 
     def forward(self, state: Tensor, drive: Drive, **tapes: Tensor | None) -> Tensor:
         """The frames (sample, frame, field, *modes) from `state`. The `tapes` are among the `STRIDED_ARRAYS`."""
-        arrays: dict[str, Any] = {"weights": self.weights(), **tapes}
-        forced_fields = 0
-        blended = (0, 0)
-        if drive.table is not None:
-            forced_fields = drive.table.shape[3]
-            arrays["forcing"] = self._packed(drive.packed, drive.table)
-        if drive.blend is not None:
-            blended = (drive.blend.spectra.shape[2], drive.blend.shares.shape[-1])
-            arrays |= self._blend_arrays(drive.blend)
-        if drive.feedback is not None:
-            forced_fields = self.term.wiring.fields
-            arrays |= self._feedback_arrays(drive.feedback, state, arrays.get("forcing"))
-        extras = Extras(forced_fields, *blended, drive.feedback is not None, tapes.get("sums") is not None)
-        return self.kernel(False, extras)(state, self.steps, self.every, arrays)
+        kernel, arrays = self._forward_call(state, drive, tapes)
+        return kernel(state, self.steps, self.every, arrays)
+
+    def prepared(self, state: Tensor, drive: Drive) -> Callable[[], Tensor]:
+        """`forward` from what the contiguous `state` holds at each call. Each call overwrites the last one's frames."""
+        kernel, arrays = self._forward_call(state, drive, {})
+        frames = state.new_empty((len(state), self.steps // self.every, *state.shape[1:]))
+        call = kernel.prepared(len(state), self.steps, self.every, arrays)
+
+        def run(_kept_alive: object = arrays) -> Tensor:
+            call(state, frames)
+            return frames
+
+        return run
 
     def backward(self, cotangent: Tensor, **tapes: Tensor | None) -> Tensor:
         """The adjoint run from `cotangent` (sample, field, *modes) in the L² product, with a `base` in its `tapes`."""
@@ -112,6 +113,24 @@ class Run:
                 pattern = mirrored(pattern)
             kernel = kernels[key] = Kernel(KernelSpec(self.layout, wiring, pattern, *options), self.symbols())
         return kernel
+
+    def _forward_call(
+        self, state: Tensor, drive: Drive, tapes: dict[str, Tensor | None]
+    ) -> tuple[Kernel, dict[str, Any]]:
+        arrays: dict[str, Any] = {"weights": self.weights(), **tapes}
+        forced_fields = 0
+        blended = (0, 0)
+        if drive.table is not None:
+            forced_fields = drive.table.shape[3]
+            arrays["forcing"] = self._packed(drive.packed, drive.table)
+        if drive.blend is not None:
+            blended = (drive.blend.spectra.shape[2], drive.blend.shares.shape[-1])
+            arrays |= self._blend_arrays(drive.blend)
+        if drive.feedback is not None:
+            forced_fields = self.term.wiring.fields
+            arrays |= self._feedback_arrays(drive.feedback, state, arrays.get("forcing"))
+        extras = Extras(forced_fields, *blended, drive.feedback is not None, tapes.get("sums") is not None)
+        return self.kernel(False, extras), arrays
 
     def _packed(self, kept: dict[int, Tensor], array: Tensor) -> Tensor:
         lanes = self.layout.lanes
