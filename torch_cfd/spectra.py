@@ -74,10 +74,12 @@ def resized_axis(spectrum: Tensor, axis: int, size: int) -> Tensor:
     if old == size and size % 2:
         return spectrum
     top = (min(old, size) - 1) // 2
-    gap = list(spectrum.shape)
-    gap[axis] = size - 2 * top - 1
     positive = spectrum.narrow(axis, 0, top + 1)
     negative = spectrum.narrow(axis, old - top, top)
+    if size == 2 * top + 1:
+        return torch.cat([positive, negative], axis)
+    gap = list(spectrum.shape)
+    gap[axis] = size - 2 * top - 1
     return torch.cat([positive, spectrum.new_zeros(()).expand(gap), negative], axis)
 
 

@@ -56,6 +56,11 @@ def to_values(spectrum: Tensor, points: Shape, repeatable: bool) -> Tensor:
     return torch.fft.irfft(spectrum, points[-1], norm="forward")
 
 
+def is_compiled(given: Tensor, points: Shape, modes: Shape) -> bool:
+    """Whether the `repeatable` transform of the `given` values or spectrum is the compiled one, and so the fastest."""
+    return _is_ordinary(given) and _compiled(points, modes, given.dtype) is not None
+
+
 class _Linear(torch.autograd.Function):
     """A compiled transform. Its adjoint is the opposite one, with each mode weighted by how many it stands for."""
 

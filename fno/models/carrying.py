@@ -14,6 +14,7 @@ from fno.models.damping import Damping
 from fno.models.motion import Motion
 from fno.models.output import SpectralOutput, spline_through
 from fno.models.points import at_points, containing
+from fno.models.quick import to_physical, to_spectral
 from fno.models.scaling import CALIBRATION_BATCHES, Pairs, root_or_one
 from fno.models.stfno import STFNO, Encoded
 from fno.models.warping import Arrival, Warp
@@ -156,10 +157,10 @@ class CarryingSTFNO(STFNO):
             state = states[-1]
             damped = state * half_step
             output = self.motion(damped, conditions, prepared)
-            cells = fine.to_physical(arrival(output[:, : config.ndim] * to_boxes) * warp.sizes)
+            cells = to_physical(fine, arrival(output[:, : config.ndim] * to_boxes) * warp.sizes)
             added = output[:, config.ndim :].unflatten(1, (2, -1)) * self.added_size.to(last)
             before, after = fine.retain(added).unbind(1)
-            moved = (fine.to_spectral(warp(damped + before, cells)) + after) * half_step
+            moved = (to_spectral(fine, warp(damped + before, cells)) + after) * half_step
             states.append(torch.where(is_kept, state, self.constrained(fine, moved[:, None])[:, 0]))
         spectra = torch.stack(states, 1)
         if not self.units.active:
@@ -177,7 +178,7 @@ class CarryingSTFNO(STFNO):
 
     def _sampled(self, spectra: Tensor, grid: Grid) -> Tensor:
         """Frames on `grid`, sampled as the training data were."""
-        return at_points(containing(grid, self._sampled_from(grid).shape).to_physical(spectra), grid)
+        return at_points(to_physical(containing(grid, self._sampled_from(grid).shape), spectra), grid)
 
     def _viscosities(self, last: Tensor) -> Tensor | None:
         """(batch or 1,), if the model takes them."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fno.models.gated import GatedLayer, Matrices, polar, quadrupoles
+from fno.models.quick import to_physical, to_spectral
 from fno.models.scaling import root_or_one
 from fno.settings import ModelConfig
 from torch_cfd.grid import Grid
@@ -69,10 +70,10 @@ class Motion(nn.Module):
         """
         symbols, all_matrices = prepared
         spectra = self.grid.retain(state).to(symbols.dtype)[:, :, None] * symbols
-        fields = self.grid.to_physical(spectra.flatten(1, 2))
+        fields = to_physical(self.grid, spectra.flatten(1, 2))
         features = torch.cat([fields.movedim((0, 1), (-2, -1)), conditions], -1)
         latent = self.lift(features)
         for layer, matrices in zip(self.layers, all_matrices):
             latent = layer(latent, matrices)
         output = self.project(latent) + self.skip(features)
-        return self.grid.to_spectral(output.movedim((-2, -1), (0, 1)).to(state.real.dtype))
+        return to_spectral(self.grid, output.movedim((-2, -1), (0, 1)).to(state.real.dtype))

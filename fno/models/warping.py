@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
+from fno.models.quick import to_physical, to_spectral
 from torch_cfd.grid import Grid
 
 
@@ -32,6 +33,13 @@ class Warp:
         self.to_coefficients = response.reciprocal().to(like)
         indices = [torch.arange(points, device=like.device, dtype=like.dtype) for points in grid.shape]
         self.indices = torch.stack(torch.meshgrid(indices, indexing="ij"))
+        self.first_point = self.cell - 1
+        self.half_steps = torch.tensor([-0.5, 0.5]).view(2, 1, *[1] * grid.ndim).to(like)
+        self.signed_cell = 2 * self.half_steps * self.cell
+        # Each corner takes one side along each axis. `grid_sample` lists the axes backwards.
+        corners = itertools.product((0, 1), repeat=grid.ndim)
+        places = [sides[axis] * grid.ndim + axis for sides in corners for axis in reversed(range(grid.ndim))]
+        self.corner_places = torch.tensor(places).to(like.device)
 
     def __call__(self, spectra: Tensor, cells: Tensor) -> Tensor:
         """The values (batch, channel, *space) of f(x − displacement).
@@ -40,19 +48,19 @@ class Warp:
             spectra: Those of f, (batch, channel, *modes).
             cells: The displacement (batch, axis, *space), in cells.
         """
-        ndim = self.grid.ndim
-        coefficients = pad(self.grid.to_physical(spectra * self.to_coefficients), [1] * 2 * ndim, "circular")
+        grid = self.grid
+        coefficients = pad(to_physical(grid, spectra * self.to_coefficients), [1] * 2 * grid.ndim, "circular")
         position = self.indices - cells
         nearest = position.detach().round()
-        wrapped = nearest - self.sizes * (nearest / self.sizes).floor()
-        centre = (wrapped + 1) * self.cell - 1
+        wrapped = torch.addcmul(nearest, (nearest / self.sizes).floor(), self.sizes, value=-1)
+        centre = torch.addcmul(self.first_point, wrapped, self.cell)
         # A spline's three weights along an axis are the mean of two linear interpolations, one on each side.
-        offset = position - nearest
-        before = torch.addcmul(centre, (offset - 0.5).square(), -self.cell)
-        after = torch.addcmul(centre, (offset + 0.5).square(), self.cell)
-        sides = zip(before.unbind(1), after.unbind(1))
-        first, *others = (_linear(coefficients, corner) for corner in itertools.product(*sides))
-        return sum(others, first)
+        offsets = (position - nearest).unsqueeze(1) + self.half_steps
+        sides = torch.addcmul(centre.unsqueeze(1), offsets * offsets, self.signed_cell)
+        corners = sides.flatten(1, 2).index_select(1, self.corner_places).view(-1, grid.ndim, *grid.shape)
+        count = 2**grid.ndim
+        copies = coefficients.unsqueeze(1).expand(-1, count, *coefficients.shape[1:]).flatten(0, 1)
+        return _linear(copies, corners).unflatten(0, (-1, count)).sum(1)
 
 
 class Arrival:
@@ -76,15 +84,15 @@ class Arrival:
             return spectra
         grid = self.warp.grid
         departure = grid.retain(spectra) * self.warp.sizes
-        cells = grid.to_physical(departure)
+        cells = to_physical(grid, departure)
         for _ in range(self.iterations):
             cells = self.warp(departure, cells)
-        return grid.to_spectral(cells) / self.warp.sizes
+        return to_spectral(grid, cells) / self.warp.sizes
 
 
-def _linear(fields: Tensor, coordinates: tuple[Tensor, ...]) -> Tensor:
-    """Interpolate `fields` (batch, channel, *space) at one coordinate (batch, *space) for each axis."""
-    if len(coordinates) == 1:  # `grid_sample` needs two axes
-        along = coordinates[0].unsqueeze(1)
-        return _linear(fields.unsqueeze(2), (torch.zeros_like(along), along)).squeeze(2)
-    return grid_sample(fields, torch.stack(coordinates[::-1], -1), align_corners=True)
+def _linear(fields: Tensor, coordinates: Tensor) -> Tensor:
+    """Interpolate `fields` (batch, channel, *space) at `coordinates` (batch, axis, *space), the last axis first."""
+    if coordinates.shape[1] == 1:  # `grid_sample` needs two axes
+        both = torch.cat([coordinates, torch.zeros_like(coordinates)], 1)
+        return _linear(fields.unsqueeze(2), both.unsqueeze(2)).squeeze(2)
+    return grid_sample(fields, coordinates.movedim(1, -1), align_corners=True)

@@ -15,7 +15,7 @@ from torch_cfd.backends.cpu.layout import NARROW_BYTES, widest_vector
 from torch_cfd.backends.cpu.runtime import available, compiled, own_memory, parallel_for_address, working_memory
 from torch_cfd.spectra import smooth_size
 
-FEWEST_POINTS = 32
+FEWEST_POINTS = 16
 """On each axis. Smaller grids would not repay compiling."""
 POINTS_PER_THREAD = 2**15
 """Fewer would not repay waking a thread."""
