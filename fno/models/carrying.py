@@ -115,7 +115,11 @@ class CarryingSTFNO(STFNO):
         return twin
 
     def calibrate(self, windows: Pairs) -> None:
-        """Measure the network's outputs in units of the change that the damping leaves unexplained."""
+        """Measure the network's outputs in units of the change that the damping leaves unexplained.
+
+        Args:
+            windows: Batches of the training data. Any viscosities that were `given` are those of the first windows.
+        """
         super().calibrate(windows)
         config = self.config
         grid = Grid(config.shape, config.length)
@@ -125,8 +129,7 @@ class CarryingSTFNO(STFNO):
         before = spectra[:, 0]
         change = UNLABELLED_CHANGE * before
         if spectra.shape[1] > 1:
-            middle = None if config.viscosities is None else torch.tensor([self._middle_viscosity()])
-            rates = self.damping(grid, middle).double()
+            rates = self.damping(grid, self._viscosities(ends)).double()
             change = spectra[:, 1] - before * torch.exp(-config.stride * config.spacing * rates)
         self.motion.calibrate(before)
 

@@ -16,6 +16,7 @@ from fno.evaluation.scores import forecast_errors
 from fno.losses.objective import Loss, Objective
 from fno.losses.residual import Defects
 from fno.models import Wrapped, seeded
+from fno.models.scaling import CALIBRATION_BATCHES
 from fno.training.captured import CapturedPasses
 from fno.training.checkpoint import Progress
 from fno.training.recipes import Plan
@@ -60,8 +61,8 @@ class Loop:
         if defects is not None and defects.timed:  # a symmetry would take a window to another forcing than its own
             self.settings = self.settings.but(augment=False)
         self.windows = TrainingWindows(data, self.parts.training, self.settings, self._dtype())
-        self.model.calibrate(self.windows)
         viscosities = data.viscosities(range(data.samples))
+        self._calibrate(viscosities)
         self.objective = Objective(self.model, self.settings, self.windows, functions, defects, viscosities).to(device)
         self.optimizer = new_optimizer(self.model, self.settings)
         self.steps = self.windows.steps_per_epoch * self.settings.epochs
@@ -105,6 +106,12 @@ class Loop:
                 if is_due and progress.step < self.steps and cluster.is_leader():
                     checkpoint()
                     saved_at = now
+
+    def _calibrate(self, viscosities: Tensor | None) -> None:
+        """Fit the model's units to the first batches, each window at its own viscosity."""
+        steps = range(min(CALIBRATION_BATCHES, self.windows.steps_per_epoch))
+        rows = [window.row for step in steps for window in self.windows.batch(step)]
+        self.model.given(None if viscosities is None else viscosities[rows]).calibrate(self.windows)
 
     def _dtype(self) -> torch.dtype:
         """Of the batches. A model that subtracts the means must do so before float32 rounds the rest away."""

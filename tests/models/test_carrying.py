@@ -177,10 +177,10 @@ def test_an_exported_model_takes_the_viscosity_and_any_batch(tmp_path):
 def test_each_sample_decays_at_its_own_viscosity(tmp_path):
     data = generate("taylor-green", 4, tmp_path / "data.h5", resolution=16, grid=16, viscosity_max=0.1, frames=6)
     model = fno.train(data, tmp_path / "model", **QUICK).model
-    assert fno.evaluate(model, data)["error"] < 1e-2
+    assert fno.evaluate(model, data)["error"] < 1e-6
     with Dataset(data) as dataset:
         frames = dataset.read(3)
-        assert error(model.given(dataset.viscosities([3]))(frames[None, :2])[0], frames[2:]) < 1e-2
+        assert error(model.given(dataset.viscosities([3]))(frames[None, :2])[0], frames[2:]) < 1e-6
         (refined,) = finetune.refine(model, frames[None, :2], dataset.equation(3))
     assert error(refined.trajectory, frames[2:]) < 1e-5
     with pytest.warns(match="model.given"):
