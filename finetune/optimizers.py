@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finetune.bridge import Bridge
 from finetune.linearisation import corrections
-from finetune.residuals import defect_norm
+from finetune.norms import defect_norm
 from finetune.settings import Tuning
 from finetune.status import status
 from torch_cfd.grid import rms

@@ -3,7 +3,9 @@
 Φ(ω_{i−1}) = e^z ω_{i−1} + Δt ∫₀¹ e^{z(1−s)} N(s) ds with z = L Δt, which takes one evaluation of N for each frame.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from finetune.bridge import intervals_between
+from finetune.smaller import frames_per_piece
 from torch_cfd.equations.linear import applied
 from torch_cfd.parameters import rows
 from torch_cfd.stepping.integrator import Integrator
@@ -20,18 +23,26 @@ NODES = 8
 GAUSS_POINTS = 20
 GAUSS_RADIUS = 12.0
 """Up to this |z|, so many Gauss points give the integrals to rounding. Beyond it their recurrence is stable."""
-PIECE_MODES = 2**16
-"""Frames are combined in pieces of this size, which stay in the cache."""
 
 Stencil = tuple[float, tuple[float, ...]]
 """An interval's length, and the nodes in that unit from its start."""
+
+
+class _Piece(NamedTuple):
+    """So many successive `intervals` that share a `stencil`."""
+
+    stencil: Stencil
+    first_interval: int
+    first_node: int
+    intervals: int
+
 
 _weights: WeakKeyDictionary[Integrator, dict[tuple[int, Stencil], Tensor]] = WeakKeyDictionary()
 """Those of each integrator's latest call."""
 
 
-def propagate(integrator: Integrator, states: Tensor, times: np.ndarray, sample: int) -> Tensor:
-    """Φ(ω_{i−1}) for every interval, (time − 1, field, *modes).
+def propagate(integrator: Integrator, states: Tensor, times: np.ndarray, sample: int) -> Iterator[Tensor]:
+    """Φ(ω_{i−1}) for every interval, in successive pieces (time, field, *modes).
 
     Args:
         integrator: The equation.
@@ -39,28 +50,38 @@ def propagate(integrator: Integrator, states: Tensor, times: np.ndarray, sample:
         times: (time,).
         sample: Which of the integrator's samples the trajectory is.
     """
+    longest = frames_per_piece(states)
     linear = rows(integrator.linear, [sample])
     terms = _nonlinear(integrator, states, times, sample)
     if integrator.coupled:  # only the diagonal is integrated exactly, and the rest joins N
         diagonal = linear[:, :: states.shape[1] + 1]
         terms = terms + applied(linear.to(states), True, states, states.ndim - 2) - diagonal.to(states) * states
         linear = diagonal
+    is_real = not linear.is_complex()
+    if is_real:  # such weights act on pairs of reals, which is several times faster
+        states = torch.view_as_real(states)
+        terms = torch.view_as_real(terms)
     earlier = _weights.get(integrator, {})
     used = {}
-    ends = []
-    for stencil, first_interval, first_node, count in _pieces(times, max(1, PIECE_MODES // states[0].numel())):
-        key = (sample if len(integrator.linear) > 1 else 0, stencil)
+    for piece in _pieces(tuple(intervals_between(times)), longest):
+        key = (sample if len(integrator.linear) > 1 else 0, piece.stencil)
         if key not in used:
-            used[key] = earlier[key] if key in earlier else _for_states(_stencil_weights(linear[0], stencil), states)
-        decay, *weights = used[key].unbind()
-        numbers = torch.view_as_real if not decay.is_complex() else torch.as_tensor
-        end = decay * numbers(states[first_interval : first_interval + count])
-        for node, weight in enumerate(weights, first_node):
-            end.addcmul_(weight, numbers(terms[node : node + count]))
-        ends.append(end if end.is_complex() else torch.view_as_complex(end))
+            used[key] = earlier[key] if key in earlier else _like(_stencil_weights(linear[0], piece.stencil), states)
+        ends = _ends(piece, used[key], states, terms)
+        yield torch.view_as_complex(ends) if is_real else ends
     if not linear.requires_grad:
         _weights[integrator] = used
-    return torch.cat(ends)
+
+
+def _ends(piece: _Piece, weights: Tensor, states: Tensor, terms: Tensor) -> Tensor:
+    """Φ over a `piece`, from its `_stencil_weights` and from all `states` and their N."""
+    _, first_interval, first_node, count = piece
+    ends = weights[0] * states[first_interval : first_interval + count]
+    if count == 1:
+        return ends.add_((weights[1:] * terms[first_node : first_node + len(weights) - 1]).sum(0))
+    for node, weight in enumerate(weights[1:].unbind(), first_node):
+        ends.addcmul_(weight, terms[node : node + count])
+    return ends
 
 
 def _nonlinear(integrator: Integrator, states: Tensor, times: np.ndarray, sample: int) -> Tensor:
@@ -71,20 +92,21 @@ def _nonlinear(integrator: Integrator, states: Tensor, times: np.ndarray, sample
     )
 
 
-def _pieces(times: np.ndarray, longest: int) -> list[tuple[Stencil, int, int, int]]:
-    """Runs of at most `longest` intervals with one stencil: it, their first interval and node, and their number."""
-    intervals = intervals_between(times)
-    nodes = min(NODES, len(times))
-    pieces: list[tuple[Stencil, int, int, int]] = []
+@lru_cache(4)
+def _pieces(intervals: tuple[float, ...], longest: int) -> list[_Piece]:
+    """All `intervals`, in pieces of at most `longest`."""
+    frames = len(intervals) + 1
+    nodes = min(NODES, frames)
+    pieces: list[_Piece] = []
     for index, interval in enumerate(intervals):
-        first = min(max(index + 1 - nodes // 2, 0), len(times) - nodes)
+        first = min(max(index + 1 - nodes // 2, 0), frames - nodes)
         before = [-sum(intervals[node:index]) / interval for node in range(first, index)]
         after = [sum(intervals[index:node]) / interval for node in range(index, first + nodes)]
         stencil = (interval, (*before, *after))
-        if pieces and pieces[-1][0] == stencil and pieces[-1][3] < longest:
-            pieces[-1] = (*pieces[-1][:3], pieces[-1][3] + 1)
+        if pieces and pieces[-1].stencil == stencil and pieces[-1].intervals < longest:
+            pieces[-1] = pieces[-1]._replace(intervals=pieces[-1].intervals + 1)
         else:
-            pieces.append((stencil, index, first, 1))
+            pieces.append(_Piece(stencil, index, first, 1))
     return pieces
 
 
@@ -116,6 +138,7 @@ def _gauss_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
     return places, weights[:, None] / 2 * np.vander(places, count, increasing=True)
 
 
-def _for_states(weights: Tensor, like: Tensor) -> Tensor:
-    """Real weights act on pairs of reals, which is several times faster."""
-    return weights.to(like) if weights.is_complex() else torch.stack([weights.to(like.real)] * 2, -1)
+def _like(weights: Tensor, states: Tensor) -> Tensor:
+    """Real `weights` come twice, for `states` that are pairs of reals."""
+    weights = weights.to(states)
+    return weights if states.is_complex() else torch.stack([weights] * 2, -1)

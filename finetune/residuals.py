@@ -1,6 +1,7 @@
-"""The residual R_i = (ω_i − Φ(ω_{i−1})) / Δt_i, and its norms."""
+"""The residual R_i = (ω_i − Φ(ω_{i−1})) / Δt_i, and its norm."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,14 @@ from torch import Tensor
 
 from finetune import quadrature
 from finetune.bridge import Bridge
-from finetune.smaller import smallest_grid
+from finetune.norms import NORMS, nyquist_squares, spectral_squares
+from finetune.smaller import frames_per_piece, smallest_grid
 from torch_cfd.derivatives import is_transformed, records_graph
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
-from torch_cfd.grid import Grid
 from torch_cfd.stepping.reuse import integrator_for
 from torch_cfd.stepping.schedule import Times, checked_times
 
-NORMS = ("h-1", "l2")
 METHODS = ("solver", "quadrature")
 BRIDGE_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}
 """The error of the solver's steps that is negligible at each precision."""
@@ -48,28 +48,12 @@ def residual(
     Returns:
         (..., time − 1, [field,] *shape).
     """
-    times, trajectories, batch_shape = checked_trajectories(flow, frames, times)
-    if method not in METHODS:
-        raise InputError(f"method must be 'solver' or 'quadrature'; got {method!r}")
-    if tolerance is not None and not 0 < tolerance < 1:
-        raise InputError(f"tolerance must lie between 0 and 1; got {tolerance}")
-    if method == "quadrature" and (dt, stepper, tolerance) != (None, "etdrk4", None):
-        raise InputError("the quadrature takes no steps, so it has no dt, stepper or tolerance")
-    states = flow.to_state(trajectories)
-    integrator = integrator_for(flow, states[:, 0].reshape(*batch_shape, *states.shape[2:]), stepper, compiled=True)
-    ends = []
-    for sample, state in enumerate(states):
-        if method == "quadrature":
-            ends.append(quadrature.propagate(integrator, state, times, sample))
-        else:
-            ends.append(_solver_ends(Bridge(integrator, state[0], times, sample), state, dt, tolerance))
-    integrator.release_tables()
-    intervals = torch.from_numpy(np.diff(times)).to(frames).view(-1, *[1] * len(flow.field_shape))
-    result = flow.to_field(torch.stack(ends) if len(ends) > 1 else ends[0][None])
-    result = result.sub_(trajectories[:, 1:]).div_(-intervals)
-    if not result.sum().isfinite():
-        raise InputError(f"the solver blew up between two frames; use a smaller {'dt' if dt else 'tolerance'}")
-    return result.view(*batch_shape, *result.shape[1:])
+    bridged = _Bridged(flow, frames, times, dt, stepper, tolerance, method)
+    result = _joined([flow.to_field(_joined(list(pieces)))[None] for pieces in bridged.ends()])
+    intervals = bridged.intervals.view(-1, *[1] * len(flow.field_shape))
+    result = result.sub_(bridged.trajectories[:, 1:]).div_(-intervals)
+    bridged.require_finite(result)
+    return result.view(*bridged.batch_shape, *result.shape[1:])
 
 
 def residual_norm(
@@ -97,14 +81,81 @@ def residual_norm(
     """
     if norm not in NORMS:
         raise InputError(f"norm must be 'h-1' or 'l2'; got {norm!r}")
-    power, wavenumbers = flow.grid.power(residual(flow, frames, times, dt, stepper, **options))
-    if norm == "h-1":
-        squared = torch.as_tensor(sum(k**2 for k in wavenumbers))
-        power = power * squared.reciprocal().nan_to_num(posinf=0.0).to(power)
-    square = power.flatten(-len(flow.field_shape)).sum(-1).mean(-1)
+    bridged = _Bridged(flow, frames, times, dt, stepper, **options)
+    grid = flow.grid.complete
+    squares = []
+    for ends, fields, spectra in zip(bridged.ends(), bridged.fields, bridged.spectra):
+        inside = []
+        done = 1
+        for piece in ends:
+            inside.append(spectral_squares(grid, spectra[done : done + len(piece)] - grid.retain(piece), norm))
+            done += len(piece)
+        squares.append(torch.cat(inside) + nyquist_squares(grid, fields[1:], norm))
+    square = (torch.stack(squares) / bridged.intervals.square()).mean(1).view(bridged.batch_shape)
+    bridged.require_finite(square)
     positive = square > 0
     root = torch.where(positive, square, 1.0).sqrt()  # the root has no gradient at 0
     return torch.where(positive, root, 0.0)
+
+
+class _Bridged:
+    """The checked arguments of `residual`, and Φ of their frames.
+
+    Attributes:
+        trajectories: The frames as (trajectory, time, [field,] *shape).
+        fields: The same, always with the field axis.
+        spectra: Theirs, with every mode below Nyquist.
+        intervals: (time − 1,).
+    """
+
+    def __init__(
+        self,
+        flow: Equation,
+        frames: Tensor,
+        times: Times,
+        dt: float | None,
+        stepper: str,
+        tolerance: float | None = None,
+        method: str = "solver",
+    ) -> None:
+        self.times, self.trajectories, self.batch_shape = checked_trajectories(flow, frames, times)
+        if method not in METHODS:
+            raise InputError(f"method must be 'solver' or 'quadrature'; got {method!r}")
+        if tolerance is not None and not 0 < tolerance < 1:
+            raise InputError(f"tolerance must lie between 0 and 1; got {tolerance}")
+        if method == "quadrature" and (dt, stepper, tolerance) != (None, "etdrk4", None):
+            raise InputError("the quadrature takes no steps, so it has no dt, stepper or tolerance")
+        self.flow = flow
+        self.dt = dt
+        self.stepper = stepper
+        self.tolerance = tolerance
+        self.method = method
+        self.fields = self.trajectories.view(*self.trajectories.shape[:2], -1, *flow.grid.shape)
+        self.spectra = flow.grid.complete.to_spectral(self.fields, repeatable=True)
+        self.intervals = torch.from_numpy(np.diff(self.times)).to(frames)
+
+    def ends(self) -> Iterator[Iterator[Tensor]]:
+        """For each trajectory, Φ(ω_{i−1}) in pieces (time, field, *modes), which may lack the highest modes."""
+        flow = self.flow
+        states = flow.constrained(flow.grid.retain(self.spectra))
+        example = states[:, 0].reshape(*self.batch_shape, *states.shape[2:])
+        integrator = integrator_for(flow, example, self.stepper, compiled=True)
+        for sample, own in enumerate(states):
+            if self.method == "quadrature":
+                yield quadrature.propagate(integrator, own, self.times, sample)
+            else:
+                ends = _solver_ends(Bridge(integrator, own[0], self.times, sample), own, self.dt, self.tolerance)
+                yield iter(ends.split(frames_per_piece(own)))
+        integrator.release_tables()
+
+    def require_finite(self, result: Tensor) -> None:
+        """Refuse a `result` in which Φ has overflowed."""
+        if not result.sum().isfinite():
+            raise InputError(f"the solver blew up between two frames; use a smaller {'dt' if self.dt else 'tolerance'}")
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def _solver_ends(bridge: Bridge, states: Tensor, dt: float | None, tolerance: float | None) -> Tensor:
@@ -136,15 +187,6 @@ def _on_smaller_grid(bridge: Bridge, states: Tensor, tolerance: float) -> Tensor
         return None
     ends = _bridged(bridge.on(grid), grid.retain(states), tolerance)
     return ends if grid.tail(ends).max() <= tolerance else None
-
-
-def defect_norm(grid: Grid, defects: Tensor, intervals: list[float], norm: str) -> Tensor:
-    """`residual_norm` from the spectra (time, field, *modes) of ω_i − Φ(ω_{i−1})."""
-    weight = grid.multiplicity() * (grid.inverse_wavenumber_squared() if norm == "h-1" else 1.0)
-    # As one product of real numbers, which makes no complex temporaries.
-    weights = weight.expand(grid.spectral_shape).repeat_interleave(2).to(defects.real)
-    squares = (torch.view_as_real(defects).flatten(-grid.ndim - 1).square() @ weights).sum(1)
-    return (squares / squares.new_tensor(intervals).square()).mean().sqrt()
 
 
 def checked_trajectories(

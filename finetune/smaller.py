@@ -16,7 +16,7 @@ SHARES = (1 / 16, 1 / 12, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 FEWEST_POINTS = 16
 MULTIPLE = 8
 PIECE_MODES = 2**17
-"""Frames are measured in pieces of this size, whose temporaries stay in the cache."""
+"""Frames are worked on in pieces of this size, whose temporaries stay in the cache."""
 
 
 def smallest_grid(flow: Equation, spectra: Tensor, tail: float) -> Grid:
@@ -35,12 +35,17 @@ def smallest_grid(flow: Equation, spectra: Tensor, tail: float) -> Grid:
     holder = torch.from_numpy(first_holder).to(spectra.device)
     multiplicity = grid.multiplicity().to(spectra.real)
     rings = spectra.real.new_zeros((*spectra.shape[:2], len(candidates) + 1))
-    size = max(1, PIECE_MODES // spectra[0].numel())
+    size = frames_per_piece(spectra)
     for sums, piece in zip(rings.split(size), spectra.detach().split(size)):
         sums.index_add_(2, holder, (squared_magnitude(piece) * multiplicity).flatten(2))
     total, *beyond = rings.cpu().flip(2).cumsum(2).flip(2).unbind(2)
     allowed = tail**2 * total
     return next((small for small, outer in zip(candidates, beyond) if (outer <= allowed).all()), grid)
+
+
+def frames_per_piece(spectra: Tensor) -> int:
+    """How many of the `spectra` (time, field, *modes) to work on at once."""
+    return max(1, PIECE_MODES // spectra[0].numel())
 
 
 def on_grid(flow: Equation, grid: Grid) -> Equation:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from finetune.bridge import Bridge
+from finetune.norms import defect_norm
 from finetune.optimizers import Search, sizes
 from finetune.problem import Problem, reconsidered
-from finetune.residuals import defect_norm
 from finetune.settings import Tuning
 from finetune.smaller import smallest_grid
 from finetune.status import status

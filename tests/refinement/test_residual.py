@@ -3,7 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from drawn_equation import Drawn
 from helpers import error, forced_flow, noise, parameter, smooth
+from hypothesis import given
+from hypothesis import strategies as st
 
 import finetune
 import torch_cfd as cfd
@@ -121,3 +124,16 @@ def test_the_quadrature_agrees_with_the_solver_for_coupled_fields_and_has_gradie
 def test_bad_options_are_named(options, cause):
     with pytest.raises(cfd.InputError, match=cause):
         finetune.residual_norm(forced_flow(), torch.zeros(2, 32, 32), [0, 1], **options)
+
+
+@given(st.lists(st.integers(4, 9), min_size=1, max_size=3), st.sampled_from(["3/2", "2/3"]), st.integers(1, 2))
+def test_the_norm_is_that_of_the_residual_s_values_with_every_mode(shape, dealias, fields):
+    grid = cfd.Grid(shape, [1.0, 2.0, 5.0][: len(shape)], dealias)
+    flow = Drawn(grid, fields, False, False, [], "linear", 0.01)
+    frames = noise(2, 3, *flow.field_shape)
+    times = [0.0, 1e-3, 3e-3]
+    power, wavenumbers = grid.power(finetune.residual(flow, frames, times, dt=1e-3))
+    inverse_square = sum(k**2 for k in wavenumbers).reciprocal().nan_to_num(posinf=0.0)
+    for norm, weight in (("l2", 1.0), ("h-1", inverse_square)):
+        expected = (power * weight).flatten(2).sum(2).mean(1).sqrt()
+        assert error(finetune.residual_norm(flow, frames, times, norm, dt=1e-3), expected) < 1e-12
