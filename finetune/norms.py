@@ -29,11 +29,12 @@ def nyquist_squares(grid: Grid, frames: Tensor, norm: str) -> Tensor:
     for axis, points in enumerate(grid.shape):
         if points % 2:
             continue
-        signs = torch.from_numpy(np.resize([1 / points, -1 / points], points)).to(frames)
-        lines = frames.unsqueeze(-1).flatten(axis + 3)
-        plane = lines.squeeze(-1) @ signs if axis == grid.ndim - 1 else signs @ lines
-        plane = plane.view(*frames.shape[: axis + 2], 1, *grid.shape[axis + 1 :])
-        amplitudes = torch.fft.fftn(plane, dim=grid.axes, norm="forward")
+        signs = torch.from_numpy(_alternating_mean(points)).to(frames)
+        if axis == grid.ndim - 1:
+            plane = frames @ signs
+        else:
+            plane = (signs @ frames.flatten(axis + 3)).unflatten(-1, grid.shape[axis + 1 :])
+        amplitudes = torch.fft.fftn(plane, dim=grid.axes[1:], norm="forward") if grid.ndim > 1 else plane + 0j
         total = total + _weighted_squares(amplitudes, _nyquist_weights(grid, axis, norm))
     return total
 
@@ -42,6 +43,11 @@ def _weighted_squares(spectra: Tensor, weights: np.ndarray) -> Tensor:
     """As one product of real numbers, which makes no complex temporaries."""
     numbers = torch.view_as_real(spectra).flatten(2)
     return ((numbers * numbers) @ torch.from_numpy(weights).to(numbers)).sum(1)
+
+
+@lru_cache(8)
+def _alternating_mean(points: int) -> np.ndarray:
+    return np.resize([1 / points, -1 / points], points)
 
 
 @lru_cache(8)

@@ -29,15 +29,15 @@ Stencil = tuple[float, tuple[float, ...]]
 
 
 class _Piece(NamedTuple):
-    """So many successive `intervals` that share a `stencil`."""
+    """So many successive `intervals`. They share one stencil, or else their nodes and have a stencil each."""
 
-    stencil: Stencil
+    stencils: tuple[Stencil, ...]
     first_interval: int
     first_node: int
     intervals: int
 
 
-_weights: WeakKeyDictionary[Integrator, dict[tuple[int, Stencil], Tensor]] = WeakKeyDictionary()
+_weights: WeakKeyDictionary[Integrator, dict[tuple, Tensor]] = WeakKeyDictionary()
 """Those of each integrator's latest call."""
 
 
@@ -64,9 +64,11 @@ def propagate(integrator: Integrator, states: Tensor, times: np.ndarray, sample:
     earlier = _weights.get(integrator, {})
     used = {}
     for piece in _pieces(tuple(intervals_between(times)), longest):
-        key = (sample if len(integrator.linear) > 1 else 0, piece.stencil)
-        if key not in used:
-            used[key] = earlier[key] if key in earlier else _like(_stencil_weights(linear[0], piece.stencil), states)
+        key = (sample if len(integrator.linear) > 1 else 0, piece.stencils)
+        if key in earlier:
+            used[key] = earlier[key]
+        elif key not in used:
+            used[key] = _like(torch.stack([_stencil_weights(linear[0], own) for own in piece.stencils]), states)
         ends = _ends(piece, used[key], states, terms)
         yield torch.view_as_complex(ends) if is_real else ends
     if not linear.requires_grad:
@@ -74,12 +76,13 @@ def propagate(integrator: Integrator, states: Tensor, times: np.ndarray, sample:
 
 
 def _ends(piece: _Piece, weights: Tensor, states: Tensor, terms: Tensor) -> Tensor:
-    """Φ over a `piece`, from its `_stencil_weights` and from all `states` and their N."""
-    _, first_interval, first_node, count = piece
-    ends = weights[0] * states[first_interval : first_interval + count]
-    if count == 1:
-        return ends.add_((weights[1:] * terms[first_node : first_node + len(weights) - 1]).sum(0))
-    for node, weight in enumerate(weights[1:].unbind(), first_node):
+    """Φ over a `piece`, from the `_stencil_weights` of each of its stencils, and from all `states` and their N."""
+    stencils, first_interval, first_node, count = piece
+    of_terms = weights[:, 1:]
+    ends = weights[:, 0] * states[first_interval : first_interval + count]
+    if len(stencils) == count:
+        return ends.add_((of_terms * terms[first_node : first_node + of_terms.shape[1]]).sum(1))
+    for node, weight in enumerate(of_terms.unbind(1), first_node):
         ends.addcmul_(weight, terms[node : node + count])
     return ends
 
@@ -103,10 +106,13 @@ def _pieces(intervals: tuple[float, ...], longest: int) -> list[_Piece]:
         before = [-sum(intervals[node:index]) / interval for node in range(first, index)]
         after = [sum(intervals[index:node]) / interval for node in range(index, first + nodes)]
         stencil = (interval, (*before, *after))
-        if pieces and pieces[-1].stencil == stencil and pieces[-1].intervals < longest:
-            pieces[-1] = pieces[-1]._replace(intervals=pieces[-1].intervals + 1)
+        last = pieces[-1] if pieces else None
+        if last and last.stencils == (stencil,) and last.intervals < longest:
+            pieces[-1] = last._replace(intervals=last.intervals + 1)
+        elif last and last.first_node == first and len(last.stencils) == last.intervals < longest // nodes:
+            pieces[-1] = last._replace(stencils=(*last.stencils, stencil), intervals=last.intervals + 1)
         else:
-            pieces.append(_Piece(stencil, index, first, 1))
+            pieces.append(_Piece((stencil,), index, first, 1))
     return pieces
 
 

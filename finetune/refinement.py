@@ -15,7 +15,7 @@ from finetune.residuals import checked_trajectories
 from finetune.results import Refinement, Report, trusted_until
 from finetune.settings import Tuning
 from finetune.solving import Solved, solve_problem
-from fno.models import Forecaster, as_forecaster
+from fno.models import STFNO, Forecaster, as_forecaster
 from torch_cfd.equations.base import Equation
 from torch_cfd.errors import InputError
 from torch_cfd.stepping.schedule import Times
@@ -110,11 +110,13 @@ def tune_model(network: Forecaster, known: Tensor, problem: Problem, options: Tu
     def untuned(problem: Problem) -> TunedModel:
         return TunedModel.untuned(network, problem.flow.grid.complete, problem.sampling.points)
 
-    @torch.no_grad()
     def predict(problem: Problem) -> Tensor:
         nonlocal slope
-        spectra, slope = untuned(problem).spectra(known[None], steps)
-        return spectra[0]
+        model = untuned(problem)
+        # Inference mode is faster, but a user's module might keep tensors from it, which no training could use.
+        with torch.inference_mode() if isinstance(network, STFNO) else torch.no_grad():
+            spectra, slope = model.spectra(known[None], steps)
+        return spectra[0].clone()
 
     solved = solve_problem(problem, predict, options)
     result = _result(solved, solved.problem.sampling.observe(solved.predicted), start)

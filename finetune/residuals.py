@@ -150,7 +150,7 @@ class _Bridged:
 
     def require_finite(self, result: Tensor) -> None:
         """Refuse a `result` in which Φ has overflowed."""
-        if not result.sum().isfinite():
+        if not math.isfinite(result.sum().item()):
             raise InputError(f"the solver blew up between two frames; use a smaller {'dt' if self.dt else 'tolerance'}")
 
 
@@ -212,6 +212,6 @@ def checked_trajectories(
     if not 1 <= known < len(times):
         raise InputError(f"there must be at least one known frame and one more; got {known} known of {len(times)}")
     trajectories = frames.reshape(-1, *expected)
-    if not trajectories[:, known if gaps else 0 :].sum().isfinite():
+    if not math.isfinite(trajectories[:, known if gaps else 0 :].sum().item()):
         raise InputError("frames holds NaN or infinite values" + (" after the known ones" if gaps else ""))
     return times, trajectories, frames.shape[: -len(expected)]

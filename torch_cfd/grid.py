@@ -133,7 +133,7 @@ class Grid:
     @property
     def complete(self) -> "Grid":
         """The same points, retaining every mode below Nyquist."""
-        return Grid(self.shape, self.length)
+        return self if self.dealias == "3/2" else Grid(self.shape, self.length)
 
     def resized(self, shape: Sequence[int]) -> "Grid":
         """The same box and dealiasing rule with the points `shape`."""
