@@ -42,6 +42,7 @@ class Bridge:
     Attributes:
         dt: Bounds the step of Φ.
         tangent_dt: Bounds that of its linearisation Φ′, which needs less accuracy.
+        expected_error: The relative error that Φ's steps add up to at most, by the probes of `choose_steps`.
     """
 
     def __init__(self, integrator: Integrator, initial: Tensor, times: np.ndarray, sample: int = 0) -> None:
@@ -54,6 +55,7 @@ class Bridge:
         self.intervals = intervals_between(times)
         self.dt = max(self.intervals)
         self.tangent_dt = self.dt
+        self.expected_error = math.inf
         self._stable_dt = 0.0
 
     @classmethod
@@ -148,6 +150,7 @@ class Bridge:
         piled_up = self._step_errors(frames, ends, 2, probed) * lifetime.to(frames.real)
         flow_size = max(rms(frames[probed]).max().item(), rms(self.initial[None]).item(), TINY)
         error = rms(piled_up).mean().item() / flow_size
+        self.expected_error = min(error, accuracy)
         self.tangent_dt = self._step_for(error / math.sqrt(accuracy))
         self.dt = min(self._step_for(error / accuracy), bound or math.inf)
 

@@ -14,7 +14,7 @@ from finetune.history.recovered import Recovery
 from finetune.history.sampling import Sampling
 from finetune.history.sweeps import Sweep
 from finetune.history.variational import prior_power, shell_means
-from finetune.smaller import on_grid
+from finetune.smaller import frames_per_piece, on_grid
 from finetune.status import status
 from torch_cfd.equations.base import Equation
 from torch_cfd.grid import Grid, squared_magnitude
@@ -101,8 +101,10 @@ def distance(frames: Tensor, reference: Tensor) -> Tensor:
     """The relative L² distance (time,) in float64 on the CPU, between fields (time, ...). A blow-up is the largest."""
     sizes = torch.linalg.vector_norm(reference.flatten(1), dim=1, dtype=torch.float64)
     sizes = sizes.clamp(min=max(1e-12 * sizes.max().item(), 1e-150))
-    norms = [torch.linalg.vector_norm(own - other, dtype=torch.float64) for own, other in zip(frames, reference)]
-    return (torch.stack(norms) / sizes).nan_to_num(LARGEST_ERROR).cpu()
+    size = frames_per_piece(reference)
+    differences = (own - other for own, other in zip(frames.split(size), reference.split(size)))
+    norms = [torch.linalg.vector_norm(piece.flatten(1), dim=1, dtype=torch.float64) for piece in differences]
+    return (torch.cat(norms) / sizes).nan_to_num(LARGEST_ERROR).cpu()
 
 
 class Ladder:

@@ -76,13 +76,13 @@ class Search:
         defects = bridge.defects(frames)
         return Iterate(frames, defects, defect_norm(bridge.grid, defects, bridge.intervals, self.options.norm).item())
 
-    def linearised(self, bridge: Bridge, point: Iterate, is_last: bool) -> Iterate:
+    def linearised(self, bridge: Bridge, point: Iterate, with_time_error: bool) -> Iterate:
         """`point` with its Gauss–Newton step, which is its error to first order.
 
-        If it `is_last`, or is expected to be, the same sweep finds its time error.
+        The same sweep may find its time error, which the last iterate needs.
         """
         wanted = {} if point.correction is not None else {"correction": point.defects}
-        if is_last and point.time_error is None and not self.fixed_steps:
+        if with_time_error and point.time_error is None and not self.fixed_steps:
             status("measuring the time steps' error")
             wanted["time_error"] = bridge.step_errors(point.frames, point.defects)
         if not wanted:
@@ -139,7 +139,7 @@ class Search:
             trial = None
             if near:
                 is_last = largest_share(point.defects, point.frames) <= LAST_DEFECTS * self.options.tolerance
-                point = self.linearised(bridge, point, is_last)
+                point = self.linearised(bridge, point, with_time_error=is_last)
                 assert point.correction is not None
                 size = largest_share(point.correction, point.frames)
                 if size <= self.options.tolerance / 2:

@@ -43,9 +43,9 @@ def smallest_grid(flow: Equation, spectra: Tensor, tail: float) -> Grid:
     return next((small for small, outer in zip(candidates, beyond) if (outer <= allowed).all()), grid)
 
 
-def frames_per_piece(spectra: Tensor) -> int:
-    """How many of the `spectra` (time, field, *modes) to work on at once."""
-    return max(1, PIECE_MODES // spectra[0].numel())
+def frames_per_piece(frames: Tensor) -> int:
+    """How many of the `frames` (time, ...) to work on at once."""
+    return max(1, PIECE_MODES // math.prod(frames.shape[1:]))
 
 
 def on_grid(flow: Equation, grid: Grid) -> Equation:

@@ -15,6 +15,8 @@ SAFETY = 4.0
 """A shortened step aims this many times below the tolerance."""
 DATA_SHARE = 0.1
 """No step is shortened for an error below this share of what the known state's own error causes."""
+DWARFING = 100.0
+"""Beside defects this many times as large, the steps change an estimate by 1% at most."""
 
 
 class Tuned(NamedTuple):
@@ -49,12 +51,13 @@ def tune(bridge: Bridge, point: Iterate, search: Search, state_error: float = 0.
     while True:
         point = search.improve(bridge, point)
         if is_near(point):
-            point = search.linearised(bridge, point, is_last=True)
+            is_timed = search.options.budget > 0 or state_error > 0 or not _dwarfs_time_error(bridge, point)
+            point = search.linearised(bridge, point, with_time_error=is_timed)
         correction = point.correction
         if correction is None or not largest_share(correction, point.frames) <= FAR:
             return Tuned(point, _distant_solution(bridge, search), nothing, _stalled(search))
         solved = largest_share(correction, point.frames) <= tolerance / 2
-        if point.time_error is None:  # the steps are fixed
+        if point.time_error is None:  # the steps are fixed, or their error is negligible
             return Tuned(point, point.frames + correction, nothing, None if solved else _stalled(search))
 
         temporal, added = point.time_error
@@ -74,6 +77,11 @@ def tune(bridge: Bridge, point: Iterate, search: Search, state_error: float = 0.
         if not bridge.shorten_step(min(excess, room)):
             return result._replace(failure=f"{search.options.stepper} cannot bridge the frames that accurately")
         point = search.evaluate(bridge, point.frames)
+
+
+def _dwarfs_time_error(bridge: Bridge, point: Iterate) -> bool:
+    """Whether every defect is so large that an estimate need not measure the error of Φ's steps."""
+    return bool((rms(point.defects) / sizes(point.frames)).min() > DWARFING * bridge.expected_error)
 
 
 def _distant_solution(bridge: Bridge, search: Search) -> Tensor:

@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -189,3 +190,13 @@ def test_on_cuda(case):
     model, history, flow, truth = case
     (result,) = finetune.refine(copy.deepcopy(model).cuda(), history[:1].cuda(), flow)
     assert error(result.trajectory.cpu(), truth[0]) < 1e-8
+
+
+@pytest.mark.parametrize(("size", "is_measured"), [(1e-2, False), (1e-8, True)])
+def test_an_estimate_measures_the_steps_error_only_where_that_matters(forced, size, is_measured):
+    flow, truth, times = forced
+    frames = perturbed(flow, truth, size)
+    with mock.patch.object(Bridge, "step_errors", autospec=True, side_effect=Bridge.step_errors) as step_errors:
+        estimate = finetune.estimate_error(flow, frames, times, tolerance=1e-6, sampling="exact")
+    assert step_errors.called == is_measured
+    assert error(estimate, relative_error(frames[1:], truth[1:])) < (0.01 if size > 1e-6 else 0.3)
