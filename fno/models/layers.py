@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from fno.models import lean
 from fno.settings import ModelConfig
@@ -42,21 +43,20 @@ class ModeMixer(nn.Module):
         matrices["times_i"] = torch.stack([-last[:, 1], last[:, 0]], 1).flatten(0, 1)
         mirrored = torch.tensor([1.0] * 2 + [2.0] * 2 * tops[0])  # k > 0 also stands for −k
         matrices["back"] = matrices["along_0"].T * mirrored
+        self._keep(**matrices)
+
+    def _keep(self, **matrices: Tensor) -> None:
         for name, matrix in matrices.items():
             self.register_buffer(name, matrix.float().to(torch.get_default_dtype()).contiguous(), persistent=False)
 
     def mixed(self, latent: Tensor, real: Tensor, imag: Tensor) -> Tensor:
         """Convolve `latent` into a field of the same shape, with the matrices `real` + i `imag` (mode, in, out)."""
-        lines = _along(self.along_0, latent, 1)
-        return (self.back @ self.mixed_lines(lines, latent.shape[-2], real, imag)).view(latent.shape)
-
-    def mixed_lines(self, lines: Tensor, batch: int, real: Tensor, imag: Tensor) -> Tensor:
-        """The middle of `mixed`, on `lines` (row, rest) of a `batch`, between `along_0` and `back`."""
+        batch = latent.shape[-2]
         axes = range(1, len(self.counts))
         along = [getattr(self, f"along_{axis}") for axis in axes]
         leading = [math.prod(self.counts[:axis]) for axis in axes]
 
-        spectrum = lines
+        spectrum = _along(self.along_0, latent, 1)
         for matrix, count in zip(along[:-1], leading):
             spectrum = _along(matrix, spectrum, count)
         # Each mode has a row for its real part and one for its imaginary part.
@@ -73,11 +73,14 @@ class ModeMixer(nn.Module):
 
         for matrix, count in zip(reversed(along), reversed(leading)):
             spectrum = _along(matrix.T, spectrum, count)
-        return spectrum.reshape(self.back.shape[1], -1)
+        return (self.back @ spectrum.reshape(self.back.shape[1], -1)).view(latent.shape)
 
 
 class SpectralConvolution(ModeMixer):
     """A complex channel-mixing matrix for each mode of a latent field (x, y, time, batch, channel).
+
+    Each plane of constant x is first reduced to its `waves`, the low cosines and sines along y. That is a batch of
+    compact products, which run twice as fast as one along x over the whole field.
 
     Args:
         width: The number of channels.
@@ -86,16 +89,28 @@ class SpectralConvolution(ModeMixer):
         time_modes: It keeps |kt| < `time_modes`, as far as the field has them.
     """
 
+    waves: Tensor
+    along_1: Tensor
+
     def __init__(self, width: int, shape: tuple[int, int, int], modes: int, time_modes: int) -> None:
         frequency = min(time_modes - 1, (shape[-1] - 1) // 2)
         super().__init__(shape, (modes, modes, frequency))
+        cosines, sines = _fourier_matrix(range(modes + 1), shape[1])[:, :, 0].unbind(1)
+        waves = torch.cat([cosines[:1], math.sqrt(2) * cosines[1:], math.sqrt(2) * sines[1:]])
+        from_waves = _fourier_matrix(range(-modes, modes + 1), shape[1]) @ waves.T
+        self._keep(waves=waves, along_1=from_waves.flatten(2).flatten(0, 1))
         count = math.prod(self.counts)
         self.real = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
         self.imag = nn.Parameter(torch.randn(count, width, width) * INITIAL_GAIN / width**0.5)
 
     def forward(self, latent: Tensor) -> Tensor:
         """Convolve `latent` (x, y, time, batch, channel) into a field of the same shape."""
-        return self.mixed(latent, self.real, self.imag)
+        planes = self.on_waves(lean.along_y(self.waves, latent), latent.shape)
+        return lean.along_y(self.waves.T, planes).view(latent.shape)
+
+    def on_waves(self, planes: Tensor, shape: torch.Size) -> Tensor:
+        """Convolve a field of this `shape` that is given by its `planes` (x, wave, rest), into the same form."""
+        return self.mixed(planes.unflatten(2, shape[2:]), self.real, self.imag).view(planes.shape)
 
 
 class FourierLayer(nn.Module):
@@ -110,19 +125,18 @@ class FourierLayer(nn.Module):
     def forward(self, latent: Tensor) -> Tensor:
         """Update `latent` (x, y, time, batch, channel)."""
         points = latent.flatten(0, -2)
-        convolution = self.convolution
+        waves = self.convolution.waves
         is_lean = lean.serves(latent)
         if is_lean:
-            points, lines = lean.Opened.apply(points.contiguous(), convolution.along_0)
+            points, planes = lean.Opened.apply(latent.contiguous(), waves)
         else:
-            lines = _along(convolution.along_0, latent, 1)
-        lines = convolution.mixed_lines(lines, latent.shape[-2], convolution.real, convolution.imag)
-        # A's bias is constant in space, so it joins the mean along x and needs no pass of its own.
-        mean, waves = lines.tensor_split([1])
-        mean = mean.view(-1, latent.shape[-1]) + self.skip.bias * math.sqrt(latent.shape[0])
-        lines = torch.cat([mean.view(1, -1).to(waves.dtype), waves])
+            planes = lean.along_y(waves, latent)
+        planes = self.convolution.on_waves(planes, latent.shape)
+        # A's bias is constant in space, so it joins the first wave and needs no pass over the whole field.
+        bias = math.sqrt(latent.shape[1]) * self.skip.bias.repeat(math.prod(latent.shape[2:4]))
+        bias = pad(bias[None], (0, 0, 0, len(waves) - 1))
         update = lean.Updated.apply if is_lean else lean.updated
-        result: Tensor = update(points, lines, convolution.back, self.skip.weight, self.mix.weight / 2)
+        result: Tensor = update(points, planes + bias.to(planes), waves, self.skip.weight, self.mix.weight / 2)
         return result.view(latent.shape)
 
 

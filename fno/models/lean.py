@@ -22,42 +22,58 @@ def serves(latent: Tensor) -> bool:
     return is_plain and latent.requires_grad and latent.is_cpu and latent.nbytes >= LEAST_BYTES
 
 
-def updated(points: Tensor, lines: Tensor, back: Tensor, skip: Tensor, mix: Tensor) -> Tensor:
+def along_y(matrix: Tensor, field: Tensor) -> Tensor:
+    """Apply a `matrix` to the second axis of a `field`, which gives (x, row, rest)."""
+    return torch.bmm(matrix.expand(len(field), -1, -1), field.flatten(2))
+
+
+def updated(points: Tensor, planes: Tensor, waves: Tensor, skip: Tensor, mix: Tensor) -> Tensor:
     """v + B GELU(Kv + Av).
 
     Args:
         points: v, as (point, channel).
-        lines: Kv before its last transform, (row, rest).
-        back: That transform, (first axis, row).
+        planes: Kv, as the amplitudes (x, wave, rest) of the `waves`.
+        waves: (wave, y).
         skip: A, (out, in).
         mix: B, (out, in).
     """
-    return torch.addmm(points, gelu(_hidden(points, lines, back, skip)), mix.T)
-
-
-def _hidden(points: Tensor, lines: Tensor, back: Tensor, skip: Tensor) -> Tensor:
-    hidden = points @ skip.T
     if torch.is_grad_enabled() or torch.is_autocast_enabled(points.device.type):
-        return hidden + (back @ lines).view_as(hidden)
-    hidden.view(len(back), -1).addmm_(back, lines)
-    return hidden
+        hidden = points @ skip.T + along_y(waves.T, planes).view_as(points)
+    else:
+        hidden = _hidden(points, planes, waves, skip)
+    return torch.addmm(points, gelu(hidden), mix.T)
+
+
+def _hidden(points: Tensor, planes: Tensor, waves: Tensor, skip: Tensor) -> Tensor:
+    return _add_waves(_times(points, skip.T, len(planes)), planes, waves)
+
+
+def _times(points: Tensor, matrix: Tensor, parts: int) -> Tensor:
+    """`points @ matrix`, which is faster in `parts` when the matrix is small."""
+    return torch.bmm(points.unflatten(0, (parts, -1)), matrix.expand(parts, -1, -1)).view_as(points)
+
+
+def _add_waves(points: Tensor, planes: Tensor, waves: Tensor) -> Tensor:
+    """Add to the contiguous `points` in place."""
+    points.view(len(planes), waves.shape[1], -1).baddbmm_(waves.T.expand(len(planes), -1, -1), planes)
+    return points
 
 
 class Opened(torch.autograd.Function):
-    """From `points` and the first transform to `points` again, for `Updated` alone, and to their transform."""
+    """From a `latent` field to its points, for `Updated` alone, and to its amplitudes of the `waves`."""
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.along = along
-        return points.view_as(points), along @ points.view(along.shape[1], -1)
+    def forward(ctx: Any, latent: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.waves = waves
+        ctx.shape = latent.shape
+        return latent.flatten(0, -2), along_y(waves, latent)
 
     @staticmethod
-    def backward(ctx: Any, of_points: Tensor, of_lines: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, of_points: Tensor, of_planes: Tensor) -> tuple[Tensor, None]:
         if not is_first_order(of_points):
-            return of_points + (ctx.along.T @ of_lines).view_as(of_points), None
+            return of_points.view(ctx.shape) + along_y(ctx.waves.T, of_planes).view(ctx.shape), None
         # `Updated` made this gradient and no one else holds it, so it may change in place.
-        of_points.view(ctx.along.shape[1], -1).addmm_(ctx.along.T, of_lines)
-        return of_points, None
+        return _add_waves(of_points, of_planes, ctx.waves).view(ctx.shape), None
 
 
 class Updated(torch.autograd.Function):
@@ -76,9 +92,9 @@ class Updated(torch.autograd.Function):
         hidden, active, *inputs = ctx.saved_tensors
         if not is_first_order(cotangent):
             return tuple(plain_gradients(updated, inputs, ctx.needs_input_grad, cotangent))
-        points, _, back, skip, mix = inputs
-        of_hidden = cotangent @ mix
+        points, planes, waves, skip, mix = inputs
+        of_hidden = _times(cotangent, mix, len(planes))
         torch.ops.aten.gelu_backward.grad_input(of_hidden, hidden, grad_input=of_hidden)
-        of_lines = back.T @ of_hidden.view(len(back), -1)
+        of_planes = along_y(waves, of_hidden.view(len(planes), waves.shape[1], -1))
         of_points = torch.addmm(cotangent, of_hidden, skip).contiguous()
-        return of_points, of_lines, None, of_hidden.T @ points, cotangent.T @ active
+        return of_points, of_planes, None, of_hidden.T @ points, cotangent.T @ active
