@@ -21,6 +21,8 @@ MOST_STEPS = 10_000
 PROBED_INTERVALS = (2, 5)
 INTERVALS_PER_PROBE = 8
 """Steps are chosen from one interval in so many, and from a number between these, spread over the horizon."""
+PROBING_STEPS = 1.5
+"""A probe compares the stable steps with this many times as many."""
 FEWER_STEPS = 2 / 3
 FINER_STEPS = 4 / 3
 STABLE_MARGIN = 0.9
@@ -147,7 +149,7 @@ class Bridge:
         decay = rows(self.integrator.decay_rates, [self.sample])[0].clamp(min=1e-30)
         lifetime = (-1 / torch.expm1(-decay * longest)).clamp(max=len(frames))
         ends = self.propagate(frames, subset=probed)
-        piled_up = self._step_errors(frames, ends, 2, probed) * lifetime.to(frames.real)
+        piled_up = self._step_errors(frames, ends, PROBING_STEPS, probed) * lifetime.to(frames.real)
         flow_size = max(rms(frames[probed]).max().item(), rms(self.initial[None]).item(), TINY)
         error = rms(piled_up).mean().item() / flow_size
         self.expected_error = min(error, accuracy)

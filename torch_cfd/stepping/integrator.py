@@ -201,7 +201,8 @@ class Integrator:
         total = self._paths.polynomial(state, samples)(state)
         forcing = drive.whole_table()
         if forcing is not None:
-            total = total + forcing[:, 0, 0]
+            is_plain = not (records_graph(total, forcing) or is_transformed()) and len(forcing) <= len(total)
+            total = total.add_(forcing[:, 0, 0]) if is_plain else total + forcing[:, 0, 0]
         return self._with_closures(total, state, time, varying, drive)
 
     def linear_step(self, state: Tensor, dt: float, samples: Samples = None) -> Tensor:
