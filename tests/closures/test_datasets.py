@@ -79,8 +79,8 @@ def test_training_finds_the_rate_that_made_the_frames():
     windows = windows_from(cfd.NavierStokes2D(GRID, 0.01, closure=closures.ShellDamping([0.0, 2.0])))
     rates = torch.tensor([0.5, 1.0], dtype=torch.float64, requires_grad=True)
     solver = closures.ClosedSolver(GRID.shape, closures.ShellDamping(rates), 0.05)
-    history = closures.train(solver, [rates], windows, updates=50, learning_rate=0.1)
-    assert rates.tolist() == pytest.approx([0.0, 2.0], abs=0.1)
+    history = closures.train(solver, [rates], windows, updates=120, learning_rate=0.04)
+    assert rates.tolist() == pytest.approx([0.0, 2.0], abs=0.05)
     assert history[-1] < history[0] / 10
 
 
