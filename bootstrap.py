@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -19,7 +18,8 @@ ON_WINDOWS = os.name == "nt"
 PROGRAMS = ENVIRONMENT / ("Scripts" if ON_WINDOWS else "bin")
 PYTHON = PROGRAMS / ("python.exe" if ON_WINDOWS else "python")
 OLDEST_PYTHON = (3, 11)
-TESTED_TORCH = "torch==2.13.0"
+TESTED_PYTHON = (ROOT / ".python-version").read_text("utf-8").strip()
+"""The newest for which every dependency has a build."""
 
 
 def main() -> None:
@@ -50,13 +50,25 @@ def create_environment() -> None:
     stale = (ENVIRONMENT / "pyvenv.cfg").exists()
     if stale:
         print(f"The Python in {ENVIRONMENT} is too old or gone, so that environment is made anew.", file=sys.stderr)
-    venv.create(ENVIRONMENT, clear=stale, symlinks=not ON_WINDOWS)
+    status = subprocess.call([interpreter(), "-m", "venv", "--without-pip", *["--clear"] * stale, str(ENVIRONMENT)])
+    if status:
+        sys.exit(status)
+
+
+def interpreter() -> str:
+    """This one, unless it is newer than the tested one and that is at hand."""
+    if sys.version_info[:2] <= tuple(map(int, TESTED_PYTHON.split("."))):
+        return sys.executable
+    name = f"python{TESTED_PYTHON}"
+    tested = shutil.which(name)
+    if tested is None:
+        print(f"A dependency may have no build for this Python. If so, delete .venv and use {name}.", file=sys.stderr)
+    return tested or sys.executable
 
 
 def install() -> None:
     steps = (
         ["ensurepip", "--default-pip"],
-        ["pip", "install", TESTED_TORCH],
         ["pip", "install", "--editable", f"{ROOT}[test]"],
     )
     for step in steps:

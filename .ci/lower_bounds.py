@@ -1,44 +1,44 @@
-"""Run pytest, with these arguments, on the oldest release of each dependency that pyproject.toml admits.
+"""Run pytest, with these arguments, on the oldest Python and the oldest dependencies that pyproject.toml admits.
 
-They go into an environment that lies over the running one, which supplies the test tools and torch. Older builds of
-torch are several gigabytes, so its own bound is not tested here.
+That Python must be on the PATH, as `python3.11` is. The bound of torch itself is not tested here.
 """
 
-import os
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
-import venv
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".venv-lower-bounds"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+TORCH = "torch==2.13.0"
+TEST_TOOLS = ("hypothesis", "pytest", "pytest-xdist")
+
+
+def lower_bound(limits: SpecifierSet) -> str:
+    (bound,) = (limit.version for limit in limits if limit.operator == ">=")
+    return bound
 
 
 def oldest_releases() -> list[str]:
-    with (ROOT / "pyproject.toml").open("rb") as file:
-        requirements = [Requirement(text) for text in tomllib.load(file)["project"]["dependencies"]]
-    pins = []
-    for requirement in requirements:
-        (bound,) = (limit.version for limit in requirement.specifier if limit.operator == ">=")
-        if requirement.name != "torch":
-            pins.append(f"{requirement.name}=={bound}")
-    return pins
+    requirements = [Requirement(text) for text in PROJECT["dependencies"]]
+    return [f"{needed.name}=={lower_bound(needed.specifier)}" for needed in requirements if needed.name != "torch"]
 
 
 def main() -> int:
-    venv.create(ENVIRONMENT, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(ENVIRONMENT)}))
-    (packages / "beneath.pth").write_text(sysconfig.get_path("purelib") + "\n", "utf-8")
+    name = f"python{lower_bound(SpecifierSet(PROJECT['requires-python']))}"
+    if shutil.which(name) is None:
+        sys.exit(f"{name} is not on the PATH, so the lower bounds cannot be tested")
+    subprocess.check_call([name, "-m", "venv", ENVIRONMENT])
     python = ENVIRONMENT / "bin" / "python"
-    subprocess.check_call([python, "-m", "pip", "install", "--quiet", *oldest_releases(), "--editable", ROOT])
-    # Packages beneath announce pytest plugins that their older releases above may lack.
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    plugins = ["-p", "xdist", "-p", "hypothesispytest"]
-    return subprocess.call([python, "-m", "pytest", *plugins, *sys.argv[1:]], cwd=ROOT, env=environment)
+    install = [python, "-m", "pip", "install", "--quiet"]
+    subprocess.check_call([*install, TORCH])
+    subprocess.check_call([*install, *oldest_releases(), *TEST_TOOLS, "--editable", ROOT])
+    return subprocess.call([python, "-m", "pytest", *sys.argv[1:]], cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -154,7 +154,7 @@ def _middle_frames(data: Dataset, sample: int, count: int) -> tuple[Tensor, np.n
     gaps = frames.isnan().flatten(1)
     usable = ~gaps.any(1) if (~gaps.any(1)).sum() >= min(count, 2) else ~gaps.all(1)
     chosen = np.flatnonzero(usable.numpy())[:count]
-    return frames[chosen], data.times[start + chosen]
+    return frames[chosen.tolist()], data.times[start + chosen]
 
 
 def _resolution(data: Dataset) -> Finding:

@@ -91,7 +91,7 @@ class Bridge:
         if len(ends) == 1:
             return ends[0]
         order = np.argsort([index for group in groups.values() for index in group])
-        return torch.cat(ends)[order]
+        return torch.cat(ends)[order.tolist()]
 
     @torch.no_grad()
     def march(self) -> Tensor:

@@ -80,4 +80,5 @@ def trusted_until(times: np.ndarray, estimates: Tensor) -> float:
 
 def without_floor(estimate: ArrayLike, floor: ArrayLike) -> np.ndarray:
     """The part of an `estimate` that tuning could remove, for a truth that is solved from the same state."""
-    return np.asarray(np.sqrt((np.square(estimate) - np.square(np.nan_to_num(floor))).clip(min=0)))
+    squares = np.asarray(estimate) ** 2 - np.nan_to_num(np.asarray(floor)) ** 2
+    return np.asarray(np.sqrt(squares.clip(min=0)))

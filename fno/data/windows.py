@@ -230,7 +230,8 @@ class TrainingWindows:
         if epoch != self._epoch:
             self._epoch = epoch
             self._order = np.random.default_rng([seed, epoch]).permutation(self._draws)
-        spans = [self.spans[number] for number in self._order[position * size : (position + 1) * size]]
+        numbers = self._order[position * size : (position + 1) * size]
+        spans = [self.spans[number] for number in numbers.tolist()]
         places, symmetries = np.random.default_rng([seed, step, 1]).random((2, len(spans))).tolist()
         unrolled = self.settings.unrolled((step + 0.5) / (self.steps_per_epoch * self.settings.epochs))
         length = self.length if unrolled is None else self.settings.in_steps + unrolled

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scri
 
 @pytest.fixture
 def bootstrap(tmp_path, monkeypatch):
-    for name in ("bootstrap.py", "pyproject.toml"):
+    for name in ("bootstrap.py", "pyproject.toml", ".python-version"):
         shutil.copy(Path(__file__).parents[2] / name, tmp_path)
     spec = importlib.util.spec_from_file_location("bootstrap", tmp_path / "bootstrap.py")
     module = importlib.util.module_from_spec(spec)
@@ -40,3 +40,15 @@ def test_an_environment_with_an_old_python_is_made_anew_and_runs_the_command(boo
     with pytest.raises(SystemExit) as stop:
         bootstrap.main()
     assert stop.value.code == 7
+
+
+def test_a_python_newer_than_the_tested_one_gives_way_to_that(bootstrap, tmp_path, monkeypatch, capsys):
+    bootstrap.TESTED_PYTHON = "3.2"
+    assert bootstrap.interpreter() == sys.executable
+    assert "python3.2" in capsys.readouterr().err
+    tested = tmp_path / "python3.2"
+    tested.touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert bootstrap.interpreter() == str(tested)
+    bootstrap.TESTED_PYTHON = "3.99"
+    assert bootstrap.interpreter() == sys.executable

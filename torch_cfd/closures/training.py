@@ -71,7 +71,7 @@ def train(
     draws = np.random.default_rng(seed).integers(len(windows), size=(updates, WINDOWS_PER_UPDATE))
     history = []
     with torch.enable_grad(), progress("train a closure", updates, unit="update") as bar:
-        for indices in draws:
+        for indices in draws.tolist():
             optimizer.zero_grad()
             losses = [_backward(solver() if callable(solver) else solver, windows[index]) for index in indices]
             finite = [loss for loss in losses if loss is not None]
