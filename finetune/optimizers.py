@@ -77,7 +77,7 @@ class Search:
         return Iterate(frames, defects, defect_norm(bridge.grid, defects, bridge.intervals, self.options.norm).item())
 
     def linearised(self, bridge: Bridge, point: Iterate, with_time_error: bool) -> Iterate:
-        """`point` with its Gauss–Newton step, which is its error to first order.
+        """`point` with its Gauss–Newton step, which is its error to second order.
 
         The same sweep may find its time error, which the last iterate needs.
         """
