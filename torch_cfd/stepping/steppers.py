@@ -19,7 +19,10 @@ from torch_cfd.stepping.exponentials import ModeMatrix, exponentials
 from torch_cfd.stepping.tableau import ONE, Pattern, Tableau
 
 Rows = list[list[Any]]
-"""The weights of each row after the first, with None for a column that it does not use."""
+"""The weights of each row after the first, with None for a column that it does not use.
+
+A tuple stands for a sum. Each distinct weight takes memory, so sums of others should be written so.
+"""
 
 SERIAL_ELEMENTS = 2**15
 """torch's grain size: an operation on no more elements than this is never split between threads."""
@@ -79,13 +82,22 @@ class Stepper:
         """The pattern, and each distinct weight in the shape of `linear`."""
         rows = self.rows(as_weight(linear * dt, coupled), dt)
         # Storing the change of u, and adding u last, keeps the rounding of a weight near 1 from piling up.
-        rows[-1][0] = rows[-1][0] - 1
-        distinct = {id(weight): weight for row in rows for weight in row if weight is not None}
-        index = {key: position for position, key in enumerate(distinct)}
-        *inner, last = (tuple(() if weight is None else (index[id(weight)],) for weight in row) for row in rows)
+        decay = rows[-1][0]
+        weights = [decay - 1]
+        known: dict[int, tuple[int, ...]] = {id(None): (), id(decay): (0, ONE)}
+
+        def entry(summed: Any) -> tuple[int, ...]:
+            indices: list[int] = []
+            for weight in summed if isinstance(summed, tuple) else [summed]:
+                if id(weight) not in known:
+                    known[id(weight)] = (len(weights),)
+                    weights.append(weight)
+                indices += known[id(weight)]
+            return tuple(indices)
+
         first = ((ONE,),)
-        last_with_state = ((*last[0], ONE), *last[1:])
-        return (first, *inner, last_with_state), [as_symbols(weight) for weight in distinct.values()]
+        pattern = (first, *(tuple(map(entry, row)) for row in rows))
+        return pattern, [as_symbols(weight) for weight in weights]
 
 
 def as_weight(symbols: Tensor, coupled: bool) -> Any:
@@ -108,7 +120,7 @@ def _etdrk4(z: Any, dt: float) -> Rows:
     return [
         [half, kick],
         [half, None, kick],
-        [whole, (half - 1) * kick, None, 2 * kick],
+        [whole, (half - 1) * kick, None, (kick, kick)],
         [whole, dt * (phi1 - 3 * phi2 + 4 * phi3), middle, middle, dt * (4 * phi3 - phi2)],
     ]
 
