@@ -1,6 +1,7 @@
 """Each shortcut gives what the long way gives: reuse, short runs, blends, feedback and compiled transforms."""
 
 import copy
+import itertools
 import math
 import pickle
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from helpers import error, noise, smooth
 import torch_cfd as cfd
 from torch_cfd.backends.cpu import layout, planes, staged
 from torch_cfd.equations import folding
-from torch_cfd.stepping import knots, steppers
+from torch_cfd.stepping import knots, repeated, steppers
 from torch_cfd.stepping.integrator import Integrator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_cfd.errors.ResolutionWarning")
@@ -240,3 +241,31 @@ def test_chosen_steps_end_on_a_ring_s_knots(t0, times, monkeypatch):
     monkeypatch.setattr(knots, "MOST_KNOTS", 0)
     assert aligned_error < 1e-6
     assert error_and_steps()[1] > 1.5 * aligned_steps
+
+
+LOOPED = {
+    "compiled transforms": lambda: cfd.NavierStokes2D(cfd.Grid((16, 32)), 0.1, forcing=cfd.ConstantPower(0.5)),
+    "a projection": lambda: cfd.NavierStokesVelocity(cfd.Grid((16, 16)), torch.tensor([0.1, 0.2, 0.3])),
+    "one dimension": lambda: cfd.Burgers(cfd.Grid((64,)), 0.1),
+}
+
+
+@pytest.mark.parametrize("name", LOOPED)
+def test_a_loop_s_prepared_call_has_the_bits_and_the_checks_of_a_first_call(name, monkeypatch):
+    flow = LOOPED[name]()
+    prepared = mock.Mock(wraps=repeated._whole_call)
+    monkeypatch.setattr(repeated, "_whole_call", prepared)
+    frames = [smooth(flow.grid, 2, 3, flow.fields).view(2, 3, *flow.field_shape)]
+    for _ in range(4):
+        frames.append(step(flow, frames[-1].flip(0))[:, :, 0])
+    assert prepared.call_count == 1
+    last = frames[-1]
+    assert step(flow, last.clone().requires_grad_()).requires_grad
+    step(flow, last)
+    with pytest.raises(cfd.InputError, match="NaN"):
+        step(flow, math.nan * last)
+    step(flow, last)
+    flow.viscosity = 2 * flow.viscosity
+    assert torch.equal(step(flow, last), step(copy.copy(flow), last))
+    for before, after in itertools.pairwise(frames):
+        assert torch.equal(after, step(LOOPED[name](), before.flip(0))[:, :, 0])

@@ -125,16 +125,35 @@ class Integrator:
         return graphs.march_rows(weights, state, self.sources.steady_drive(samples), every, frames)
 
     def steps_in_place(self, state: Tensor) -> bool:
-        """Whether `step_in_place` serves states like this one."""
-        return self._fused is None and self.mixes_steps(state)
+        """Whether `in_place` serves states like this one."""
+        if self._fused is not None:
+            return False
+        if state.is_cuda:
+            return self.mixes_steps(state)
+        is_steady = self.autonomous and not self.sources.closures and not self.term.tracked
+        is_tracked = records_graph(state, self.linear, *self.sources.tensors) or is_transformed()
+        return is_steady and not is_tracked and self._paths.kernel_serves(state)
 
-    def step_in_place(self, dt: float) -> Callable[[Tensor], None]:
-        """One step of `dt` for the whole batch (sample, field, *modes), in a form that a CUDA graph can capture."""
+    def in_place(self, like: Tensor, dt: float, steps: int) -> Callable[[Tensor], None]:
+        """`steps` of `dt` for the whole batch, which a CUDA graph can capture, and which cost a CPU little to call.
+
+        The function changes a contiguous state `like` this one, (sample, field, *modes).
+        """
         tableau = self._tables.get(dt, None)
+        if not like.is_cuda:
+            run = cpu.Run(self.term, tableau, steps, steps, like.itemsize // 2)
+            advance = run.prepared(like, self.sources.steady_drive(None))
+            return lambda state: advance(state, state)
         table, _, rates = self.sources.tensors
         forcing = None if table is None else table.contiguous()
+        weights = tableau.weights.contiguous()
         scheme = self._paths.graphs(self.term, tableau).scheme
-        return partial(scheme.step, weights=tableau.weights.contiguous(), forcing=forcing, rates=rates)
+
+        def take_steps(state: Tensor) -> None:
+            for _ in range(steps):
+                scheme.step(state, weights, forcing, rates)
+
+        return take_steps
 
     def begin_run(self) -> None:
         """Forget what earlier runs have shown, so that this one goes as it would on a new integrator."""
@@ -185,12 +204,13 @@ class Integrator:
             return lambda state, direction, time: self.advance_tangent(state, direction, time, dt, steps, samples)[1]
         pair = torch.cat([like.detach()] * 2, 1).contiguous()
         run = cpu.Run(self.term.tangent, self._tables.get(dt, samples), steps, steps, like.itemsize // 2)
-        advanced = run.prepared(pair, self.sources.steady_drive(samples))
-        fields = like.shape[1]
+        advance = run.prepared(pair, self.sources.steady_drive(samples))
+        result = pair[:, like.shape[1] :]
 
         def tangent(state: Tensor, direction: Tensor, time: float) -> Tensor:
             torch.cat([state.detach(), direction.detach()], 1, out=pair)
-            return advanced()[:, 0, fields:]
+            advance(pair, pair)
+            return result
 
         return tangent
 

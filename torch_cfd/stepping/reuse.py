@@ -50,14 +50,30 @@ def integrator_for(equation: Equation, state: Tensor, stepper: str, compiled: bo
     except _Unrecordable:
         return Integrator(equation, state, stepper, compiled)
     entries = _kept.entries
-    inference = torch.is_inference_mode_enabled()
-    key = (id(equation), state.shape, state.dtype, state.device, str(stepper), compiled, inference)
+    key = _key(equation, state, stepper, compiled)
     entry = entries.get(key)
     if entry is None or entry.record != record:
         entry = _Entry(Integrator(equation, state.detach(), stepper, compiled), record)
         entries[key] = entry  # it keeps the equation alive, so no other can take its id
     entry.integrator.begin_run()
     return entry.integrator
+
+
+def is_current(integrator: Integrator, state: Tensor) -> bool:
+    """Whether `integrator_for` would give this `integrator` again, for the `state` that it was asked for."""
+    equation = integrator.equation
+    entry = _kept.entries.get(_key(equation, state, integrator.stepper_name, integrator.compiled))
+    try:
+        return (
+            entry is not None and entry.integrator is integrator and entry.record == _equation_record(equation, state)
+        )
+    except _Unrecordable:
+        return False
+
+
+def _key(equation: Equation, state: Tensor, stepper: str, compiled: bool) -> tuple:
+    inference = torch.is_inference_mode_enabled()
+    return id(equation), state.shape, state.dtype, state.device, str(stepper), compiled, inference
 
 
 def _equation_record(equation: Equation, state: Tensor) -> tuple:

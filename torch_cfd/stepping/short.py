@@ -52,11 +52,11 @@ def short_run(
     weights = power_weights(integrator, state)
     if weights is None or steps > STEPS_PER_CHECK:
         return None
-    before = tail_powers(state, weights).tolist()
+    before = tail_powers(as_numbers(state), weights).tolist()
     if not is_usual(before):
         return None
     frames = integrator.advance(state, t0, duration / steps, steps)
-    if all(map(is_calm, before, tail_powers(frames, weights).tolist())):
+    if all(map(is_calm, before, tail_powers(as_numbers(frames), weights).tolist())):
         return frames, 0.0
     BlowUpGuard(integrator, state).check(frames[:, -1], t0, duration / steps, steps)
     watch = TailWatch(integrator.equation, state)
@@ -90,9 +90,18 @@ def is_calm(before: list[float], after: list[float]) -> bool:
     return has_not_grown and outer < MARGIN * harmless_tail * total
 
 
-def tail_powers(state: Tensor, weights: Tensor) -> Tensor:
-    """`Grid.tail_powers` for each sample and group of fields, (sample × group, 2), with its `power_weights`."""
-    numbers = torch.view_as_real(state.detach()).reshape(len(state), -1)
+def as_numbers(state: Tensor) -> Tensor:
+    """The real numbers (sample, rest) of a `state`. They are a view if it is contiguous."""
+    return torch.view_as_real(state.detach()).reshape(len(state), -1)
+
+
+def tail_powers(numbers: Tensor, weights: Tensor) -> Tensor:
+    """`Grid.tail_powers` for each sample and group of fields, (sample × group, 2).
+
+    Args:
+        numbers: A state `as_numbers`.
+        weights: Its `power_weights`.
+    """
     return torch.nn.functional.linear(numbers * numbers, weights).view(-1, 2)
 
 

@@ -99,7 +99,7 @@ def _solved(
 ) -> tuple[Tensor, float]:
     """The result of `solve` for a tensor, and the largest tail that it has built up."""
     is_plain = 0 < tolerance < 1 and not progress
-    if field.is_cuda and is_plain and compiled:
+    if is_plain and compiled:
         repeated = repeated_call(equation, field, times, dt, stepper, t0)
         if repeated is not None:
             return repeated, 0.0
@@ -110,7 +110,7 @@ def _solved(
         short = short_run(integrator, flat_batch(equation, state), times, dt, t0)
         if short is not None:
             frames, tail = short
-            if field.is_cuda:
+            if not tail:  # a repeat would only find it again, and leave the work to this path
                 note_call(integrator, field, state, times, dt, t0)
             return equation.to_field(frames.view(*integrator.sources.batch_shape, *frames.shape[1:])), tail
     times = checked_times(times, t0)

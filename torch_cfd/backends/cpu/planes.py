@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_cfd.backends.cpu.layout import NARROW_BYTES, widest_vector
 from torch_cfd.backends.cpu.runtime import available, compiled, own_memory, parallel_for_address, working_memory
+from torch_cfd.grid import Grid
 from torch_cfd.spectra import smooth_size
 
 FEWEST_POINTS = 16
@@ -115,3 +116,11 @@ def plane_transform(
         if below_nyquist and all(size == smooth_size(size, lanes) for size in shape) and available():
             return PlaneTransform(PlaneSpec(shape, tuple(modes), itemsize, lanes, inverse))
     return None
+
+
+def plane_transforms(grid: Grid, like: Tensor) -> tuple[PlaneTransform, PlaneTransform] | None:
+    """The forward and the inverse transform on `grid` for spectra `like` this one, or None as in `plane_transform`."""
+    forward, inverse = (
+        plane_transform(grid.shape, grid.spectral_shape, like.itemsize // 2, is_inverse) for is_inverse in (False, True)
+    )
+    return None if forward is None or inverse is None else (forward, inverse)

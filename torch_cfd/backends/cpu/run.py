@@ -55,15 +55,16 @@ class Run:
         kernel, arrays = self._forward_call(state, drive, tapes)
         return kernel(state, self.steps, self.every, arrays)
 
-    def prepared(self, state: Tensor, drive: Drive) -> Callable[[], Tensor]:
-        """`forward` from what the contiguous `state` holds at each call. Each call overwrites the last one's frames."""
-        kernel, arrays = self._forward_call(state, drive, {})
-        frames = state.new_empty((len(state), self.steps // self.every, *state.shape[1:]))
-        call = kernel.prepared(len(state), self.steps, self.every, arrays)
+    def prepared(self, like: Tensor, drive: Drive) -> Callable[[Tensor, Tensor], None]:
+        """`forward` for a loop: a function of a contiguous state `like` this one and of the frames to fill.
 
-        def run(_kept_alive: object = arrays) -> Tensor:
+        A run with one frame may write it over its state.
+        """
+        kernel, arrays = self._forward_call(like, drive, {})
+        call = kernel.prepared(len(like), self.steps, self.every, arrays)
+
+        def run(state: Tensor, frames: Tensor, _kept_alive: object = (kernel, arrays)) -> None:
             call(state, frames)
-            return frames
 
         return run
 

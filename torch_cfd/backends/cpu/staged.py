@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_cfd.backends.cpu.evaluation import Evaluator
-from torch_cfd.backends.cpu.planes import plane_transform
+from torch_cfd.backends.cpu.planes import plane_transforms
 from torch_cfd.derivatives import is_first_order, plain_gradients, records_graph
 from torch_cfd.grid import Grid
 from torch_cfd.stepping.tableau import ONE, Tableau, summands
@@ -25,7 +25,7 @@ MOST_MODES = 2**17
 
 def supports(grid: Grid, tableau: Tableau, state: Tensor) -> bool:
     """Whether `Stages` serve a `tableau` on this `grid`, for a `state` and a constant term that the kernel serves."""
-    has_transforms = plane_transform(grid.shape, grid.spectral_shape, state.itemsize // 2, inverse=True) is not None
+    has_transforms = plane_transforms(grid, state) is not None
     return has_transforms and state.numel() <= MOST_MODES and not tableau.coupled and not tableau.weights.requires_grad
 
 
@@ -124,10 +124,9 @@ class _Launchers(threading.local):
 
     def __init__(self, evaluator: Evaluator, like: Tensor, field_shape: tuple[int, ...]) -> None:
         grid = evaluator.run.term.grid
-        inverse, forward = (
-            plane_transform(grid.shape, grid.spectral_shape, like.itemsize // 2, way) for way in (True, False)
-        )
-        assert inverse is not None and forward is not None
+        transforms = plane_transforms(grid, like)
+        assert transforms is not None
+        forward, inverse = transforms
         self.to_values = inverse.prepared(field_shape)
         self.to_modes = forward.prepared(like.shape)
         self.term = evaluator.prepared(like, is_adjoint=False)
