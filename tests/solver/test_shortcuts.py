@@ -12,7 +12,7 @@ import torch
 from helpers import error, noise, smooth
 
 import torch_cfd as cfd
-from torch_cfd.backends.cpu import layout, planes, staged
+from torch_cfd.backends.cpu import Run, layout, planes, staged
 from torch_cfd.equations import folding
 from torch_cfd.stepping import knots, repeated, steppers
 from torch_cfd.stepping.integrator import Integrator
@@ -269,3 +269,20 @@ def test_a_loop_s_prepared_call_has_the_bits_and_the_checks_of_a_first_call(name
     assert torch.equal(step(flow, last), step(copy.copy(flow), last))
     for before, after in itertools.pairwise(frames):
         assert torch.equal(after, step(LOOPED[name](), before.flip(0))[:, :, 0])
+
+
+@pytest.mark.parametrize("dt", [0.01, None])
+def test_tables_in_the_kernel_s_form_alone_change_no_value_and_no_gradient(dt, monkeypatch):
+    def results():
+        flow = cfd.NavierStokes2D(PLANE, torch.tensor([0.1, 0.2]), beta=1.0)
+        initial = smooth(PLANE, 2)
+        plain = cfd.solve(flow, initial, [0.02, 0.04], dt)
+        frames = cfd.solve(flow, initial.requires_grad_(), [0.02, 0.04], dt)
+        (first,) = torch.autograd.grad(frames.square().sum(), initial, create_graph=True)
+        return plain, first, *torch.autograd.grad(first.square().sum(), initial)
+
+    expected = results()
+    monkeypatch.setattr("torch_cfd.stepping.integrator.LARGE_TABLE_MODES", 0)
+    with mock.patch.object(Run, "packed_table", autospec=True, side_effect=Run.packed_table) as packed:
+        assert all(map(torch.equal, results(), expected))
+    assert packed.called

@@ -34,6 +34,8 @@ MODE_STEPS_PER_CALL = 30_000_000
 """About a second of compiled code, which cannot be interrupted."""
 PATTERNED_MODE_STEPS = 2**21
 """Bounds the memory of the patterns that a block draws."""
+LARGE_TABLE_MODES = 2**21
+"""From here on, a second copy of the weights takes as much memory as a state."""
 
 _FORWARD_MODE = threading.Lock()
 """torch has one level of forward-mode differentiation for the whole process."""
@@ -260,7 +262,7 @@ class Integrator:
     def _advance(
         self, term: PolynomialTerm, state: Tensor, time: float, dt: float, steps: int, every: int, samples: Samples
     ) -> Tensor:
-        tableau = self._tables.get(dt, samples)
+        tableau = self._table(state, dt, samples)
         longest, whole_frames = self._longest_block(term, tableau, state)
         whole_frames = whole_frames and every <= longest
         frames = []
@@ -275,6 +277,13 @@ class Integrator:
             if done % every == 0:
                 frames.append(states)
         return frames[0] if len(frames) == 1 else torch.cat(frames, 1)
+
+    def _table(self, state: Tensor, dt: float, samples: Samples) -> Tableau:
+        """A large one that only the CPU's kernel will read is kept in that kernel's form alone."""
+        if self.linear.numel() < LARGE_TABLE_MODES or not (state.is_cpu and self.steps_in_place(state)):
+            return self._tables.get(dt, samples)
+        itemsize = state.itemsize // 2
+        return self._tables.get(dt, samples, lambda table: cpu.Run(self.term, table, 1, 1, itemsize).packed_table())
 
     def _longest_block(self, term: PolynomialTerm, tableau: Tableau, state: Tensor) -> tuple[int, bool]:
         """The most steps in a block, and whether it may hold several frames, which a backward pass rules out."""

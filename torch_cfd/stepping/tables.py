@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -51,19 +52,20 @@ class Tables:
         self._linear = linear
         self._coupled = coupled
         self._like = like
-        self._recent: LRUCache[tuple[float, Samples], Tableau] = LRUCache(math.inf, _bytes)
+        self._recent: LRUCache[tuple[float, Samples, bool], Tableau] = LRUCache(math.inf, _bytes)
         self._lock = threading.Lock()
 
-    def get(self, dt: float, samples: Samples) -> Tableau:
-        """The table for the step `dt` and these `samples`."""
+    def get(self, dt: float, samples: Samples, slimmed: Callable[[Tableau], Tableau] | None = None) -> Tableau:
+        """The table for the step `dt` and these `samples`. If it is to be `slimmed`, only that form is kept."""
         samples = tuple(samples) if samples is not None and len(self._linear) > 1 else None
+        key = (dt, samples, slimmed is not None)
         with self._lock:
-            tableau = self._recent.get((dt, samples))
+            tableau = self._recent.get(key)
             if tableau is None:
                 is_first = not self._recent
                 self._make_room()
                 tableau = self._first(dt, samples) if is_first else self._computed(dt, samples)
-                self._recent[dt, samples] = tableau
+                tableau = self._recent[key] = tableau if slimmed is None else slimmed(tableau)
         return tableau
 
     def release(self) -> None:

@@ -1,7 +1,8 @@
 """A run of time steps in the kernel: packing its arrays, and finding the kernel that fits them."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -79,6 +80,12 @@ class Run:
         tableau = self.tableau
         packed = tableau.packed.get(self.layout.lanes)
         return self._packed(tableau.packed, tableau.weights.transpose(0, 1)[:, None]) if packed is None else packed
+
+    def packed_table(self) -> Tableau:
+        """The table with its packed weights alone, for runs like this one. NaN stands in for the others."""
+        weights = self.tableau.weights
+        absent = weights.new_full((), math.nan).expand(weights.shape)
+        return replace(self.tableau, weights=absent, packed={self.layout.lanes: self.weights()})
 
     def tape(self, state: Tensor, steps: int, stages: int) -> Tensor:
         """Room for a packed `state` at each of so many `steps` and `stages`."""

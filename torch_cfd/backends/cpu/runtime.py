@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import logging
+import platform
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +15,8 @@ from torch import Tensor
 
 KEEP_UP_TO = 64 * 1024**2
 """Bytes of working memory kept between calls, which spares small runs the page faults."""
+TRIM_FROM = 512 * 1024**2
+"""Bytes of working memory before which the heap gives back what is free. A step takes far longer than that."""
 
 _kept = threading.local()
 _log = logging.getLogger(__name__)
@@ -38,6 +41,8 @@ def working_memory(size: int) -> Tensor:
     """At least `size` bytes, which are this thread's until it next asks."""
     memory = getattr(_kept, "memory", None)
     if memory is None or memory.numel() < size:
+        if size >= TRIM_FROM:
+            _trim_heap()
         memory = own_memory(size)
         if size <= KEEP_UP_TO:
             _kept.memory = memory
@@ -63,6 +68,12 @@ def parallel_for_address() -> int:
     if library is None:
         raise FileNotFoundError(f"torch's library is not in {folder}")
     return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+def _trim_heap() -> None:
+    """glibc keeps what arrays below 32 MB have left, which on a large grid comes to several states."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache
