@@ -46,9 +46,13 @@ class Stages:
         self._forcing = forcing
         self._like = like.new_zeros(()).expand(like.shape)
         self._field_shape = (*like.shape[:2], *grid.shape) if like.shape[1] > 1 else (len(like), *grid.shape)
-        weights = [*tableau.weights.to(like).unbind(), None]  # a complex product is one operation, without views
-        assert weights[ONE] is None
-        self._rows = [[(weights[index], column) for index, column in summands(row)] for row in tableau.pattern[1:]]
+        weights = tableau.weights.to(like).unbind()  # a complex product is one operation, without views
+        *inner, last = tableau.pattern[1:]
+        # An inner row's weights of one column are added up once. The last adds u on its own, to round less.
+        self._rows: list[list[tuple[Any, int]]] = [
+            [(_summed(weights, entry), column) for column, entry in enumerate(row) if entry] for row in inner
+        ]
+        self._rows.append([(None if index == ONE else weights[index], column) for index, column in summands(last)])
         self._adjoint_rows = [[(_conjugate(weight), column) for weight, column in row] for row in self._rows]
         self._multiplicity = grid.multiplicity().to(like)
         self._per_mode = 1 / self._multiplicity
@@ -110,7 +114,7 @@ class Stages:
 
     def _combined(self, columns: Sequence[Tensor]) -> Tensor:
         (weight, column), *others = self._rows[len(columns) - 2]
-        total = weight * columns[column]  # type: ignore[operator]
+        total = weight * columns[column]
         for weight, column in others:
             if weight is None:
                 total.add_(columns[column])
@@ -131,6 +135,10 @@ class _Launchers(threading.local):
         self.to_modes = forward.prepared(like.shape)
         self.term = evaluator.prepared(like, is_adjoint=False)
         self.adjoint_term = cache(lambda: evaluator.prepared(like, is_adjoint=True))  # compiled only if needed
+
+
+def _summed(weights: Sequence[Tensor], entry: Sequence[int]) -> Any:
+    return sum(1 if index == ONE else weights[index] for index in entry)
 
 
 def _conjugate(weight: Tensor | None) -> Tensor | None:
