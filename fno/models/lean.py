@@ -53,6 +53,11 @@ def _times(points: Tensor, matrix: Tensor, parts: int) -> Tensor:
     return torch.bmm(points.unflatten(0, (parts, -1)), matrix.expand(parts, -1, -1)).view_as(points)
 
 
+def _outer_sum(left: Tensor, right: Tensor, parts: int) -> Tensor:
+    """`left.T @ right` for (point, channel), likewise."""
+    return torch.bmm(left.unflatten(0, (parts, -1)).mT, right.unflatten(0, (parts, -1))).sum(0)
+
+
 def _add_waves(points: Tensor, planes: Tensor, waves: Tensor) -> Tensor:
     """Add to the contiguous `points` in place."""
     points.view(len(planes), waves.shape[1], -1).baddbmm_(waves.T.expand(len(planes), -1, -1), planes)
@@ -97,4 +102,5 @@ class Updated(torch.autograd.Function):
         torch.ops.aten.gelu_backward.grad_input(of_hidden, hidden, grad_input=of_hidden)
         of_planes = along_y(waves, of_hidden.view(len(planes), waves.shape[1], -1))
         of_points = torch.addmm(cotangent, of_hidden, skip).contiguous()
-        return of_points, of_planes, None, of_hidden.T @ points, cotangent.T @ active
+        of_skip = _outer_sum(of_hidden, points, len(planes))
+        return of_points, of_planes, None, of_skip, _outer_sum(cotangent, active, len(planes))
