@@ -286,3 +286,12 @@ def test_tables_in_the_kernel_s_form_alone_change_no_value_and_no_gradient(dt, m
     with mock.patch.object(Run, "packed_table", autospec=True, side_effect=Run.packed_table) as packed:
         assert all(map(torch.equal, results(), expected))
     assert packed.called
+
+
+def test_a_loop_s_calls_do_not_depend_on_those_before_as_its_time_advances():
+    flow = FLOWS[2](None)
+    initial = 0.1 * smooth(PLANE)
+    for t0 in (1000 + 0.01 * call for call in range(8)):
+        times = [t0 + 0.01]
+        in_loop = cfd.solve(flow, initial, times, 0.02, t0=t0)
+        assert torch.equal(in_loop, cfd.solve(flow, initial, [t0, *times], 0.02, t0=t0)[1:])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from torch_cfd.backends.cpu.planes import plane_transforms
@@ -25,6 +26,8 @@ MOST_STEPS = 16
 """More outweigh the rest of a call."""
 LARGEST_BYTES = 32 * 1024**2
 """Of the field. The graph keeps the memory of a whole call."""
+DURATIONS_KEPT = 4
+"""As a loop's time advances, its equal intervals round to a few neighbouring numbers."""
 
 WholeCall = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a field to the result of `solve`, and to the `tail_powers` of its first state and then of its last."""
@@ -32,14 +35,14 @@ WholeCall = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 @dataclass
 class _Call:
-    """A call that has been made once. It is `prepared` when it comes again."""
+    """A call that has been made once. It is `prepared` when it comes again, for each duration that it then has."""
 
     key: tuple
     duration: float
     steps: int
     integrator: Integrator
     state: Tensor
-    prepared: WholeCall | None = None
+    prepared: LRUCache[float, WholeCall]
 
 
 class _Last(threading.local):
@@ -63,7 +66,7 @@ def note_call(integrator: Integrator, field: Tensor, state: Tensor, times: Times
     steps = steps_within(duration, dt)
     if steps <= MOST_STEPS and integrator.steps_in_place(state):
         key = _key(equation, field, dt, integrator.stepper_name)
-        _last.calls[field.device] = _Call(key, duration, steps, integrator, state.detach())
+        _last.calls[field.device] = _Call(key, duration, steps, integrator, state.detach(), LRUCache(DURATIONS_KEPT))
 
 
 def repeated_call(equation: Equation, field: Tensor, times: Times, dt: Any, stepper: str, t0: float) -> Tensor | None:
@@ -74,11 +77,15 @@ def repeated_call(equation: Equation, field: Tensor, times: Times, dt: Any, step
     duration = short_duration(times, t0)
     if duration is None or abs(duration - call.duration) > round_off(t0, t0 + duration) or records_graph(field):
         return None
-    if not is_current(call.integrator, call.state):
+    if steps_within(duration, dt) != call.steps or not is_current(call.integrator, call.state):
         return None
-    if call.prepared is None:
-        call.prepared = _captured(_whole_call(call), field) if field.is_cuda else _whole_call(call)
-    result, powers = call.prepared(field)
+    if field.is_cuda:  # another capture would cost too much. A CPU gives the bits of a first call.
+        duration = call.duration
+    whole_call = call.prepared.get(duration)
+    if whole_call is None:
+        whole_call = _whole_call(call, duration)
+        whole_call = call.prepared[duration] = _captured(whole_call, field) if field.is_cuda else whole_call
+    result, powers = whole_call(field)
     listed = powers.tolist()
     before = listed[: len(listed) // 2]
     after = listed[len(listed) // 2 :]
@@ -92,11 +99,11 @@ def _key(equation: Equation, field: Tensor, dt: float, stepper: str) -> tuple:
     return id(equation), type(field), field.shape, field.dtype, dt, stepper, torch.get_num_threads()
 
 
-def _whole_call(call: _Call) -> WholeCall:
+def _whole_call(call: _Call, duration: float) -> WholeCall:
     integrator = call.integrator
     equation = integrator.equation
     like = flat_batch(equation, call.state)
-    take_steps = integrator.in_place(like, call.duration / call.steps, call.steps)
+    take_steps = integrator.in_place(like, duration / call.steps, call.steps)
     weights = power_weights(integrator, call.state)
     assert weights is not None  # or `short_run` would not have served the call
     both = like.new_empty((2, *like.shape))
