@@ -50,9 +50,8 @@ def create_environment() -> None:
     stale = (ENVIRONMENT / "pyvenv.cfg").exists()
     if stale:
         print(f"The Python in {ENVIRONMENT} is too old or gone, so that environment is made anew.", file=sys.stderr)
-    status = subprocess.call([interpreter(), "-m", "venv", "--without-pip", *["--clear"] * stale, str(ENVIRONMENT)])
-    if status:
-        sys.exit(status)
+    options = ["--without-pip", "--clear"] if stale else ["--without-pip"]
+    run_module(interpreter(), "venv", *options, str(ENVIRONMENT))
 
 
 def interpreter() -> str:
@@ -67,14 +66,15 @@ def interpreter() -> str:
 
 
 def install() -> None:
-    steps = (
-        ["ensurepip", "--default-pip"],
-        ["pip", "install", "--editable", f"{ROOT}[test]"],
-    )
-    for step in steps:
-        status = subprocess.call([str(PYTHON), "-m", *step])
-        if status:
-            sys.exit(status)
+    run_module(str(PYTHON), "ensurepip", "--default-pip")
+    run_module(str(PYTHON), "pip", "install", "--editable", f"{ROOT}[test]")
+
+
+def run_module(python: str, *arguments: str) -> None:
+    """Run `python -m`, and exit with its status if it fails."""
+    status = subprocess.call([python, "-m", *arguments])
+    if status:
+        sys.exit(status)
 
 
 def run(name: str, arguments: list) -> None:

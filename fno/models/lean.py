@@ -54,7 +54,7 @@ def _times(points: Tensor, matrix: Tensor, parts: int) -> Tensor:
 
 
 def _outer_sum(left: Tensor, right: Tensor, parts: int) -> Tensor:
-    """`left.T @ right` for (point, channel), likewise."""
+    """`left.T @ right` for (point, channel), which is faster in `parts` when there are few channels."""
     return torch.bmm(left.unflatten(0, (parts, -1)).mT, right.unflatten(0, (parts, -1))).sum(0)
 
 

@@ -35,7 +35,7 @@ MODE_STEPS_PER_CALL = 30_000_000
 PATTERNED_MODE_STEPS = 2**21
 """Bounds the memory of the patterns that a block draws."""
 LARGE_TABLE_MODES = 2**21
-"""From here on, a second copy of the weights takes as much memory as a state."""
+"""From here on, a second copy of the weights takes over 50 MB."""
 
 _FORWARD_MODE = threading.Lock()
 """torch has one level of forward-mode differentiation for the whole process."""
@@ -104,10 +104,7 @@ class Integrator:
         """Whether `advance_rows` takes rows like those of `state` with different steps together, as a GPU needs."""
         if self._fused is not None:
             return self._fused[1].mixes_steps(state)
-        steady = self.autonomous and not self.sources.closures
-        return (
-            steady and self._paths.graphs_serve(state) and not records_graph(state, self.linear, *self.sources.tensors)
-        )
+        return self._paths.graphs_serve(state) and self._is_plain_run(state)
 
     def advance_rows(self, state: Tensor, steps: RowSteps, samples: Sequence[int]) -> Tensor:
         """`advance` with `steps` for each row of `state`, which may differ if `mixes_steps`, for these `samples`.
@@ -128,13 +125,8 @@ class Integrator:
 
     def steps_in_place(self, state: Tensor) -> bool:
         """Whether `in_place` serves states like this one."""
-        if self._fused is not None:
-            return False
-        if state.is_cuda:
-            return self.mixes_steps(state)
-        is_steady = self.autonomous and not self.sources.closures and not self.term.tracked
-        is_tracked = records_graph(state, self.linear, *self.sources.tensors) or is_transformed()
-        return is_steady and not is_tracked and self._paths.kernel_serves(state)
+        has_backend = self._paths.graphs_serve(state) or self._paths.kernel_serves(state)
+        return self._fused is None and has_backend and self._is_plain_run(state)
 
     def in_place(self, like: Tensor, dt: float, steps: int) -> Callable[[Tensor], None]:
         """`steps` of `dt` for the whole batch, which a CUDA graph can capture, and which cost a CPU little to call.
@@ -144,8 +136,7 @@ class Integrator:
         tableau = self._tables.get(dt, None)
         if not like.is_cuda:
             run = cpu.Run(self.term, tableau, steps, steps, like.itemsize // 2)
-            advance = run.prepared(like, self.sources.steady_drive(None))
-            return lambda state: advance(state, state)
+            return run.in_place(like, self.sources.steady_drive(None))
         table, _, rates = self.sources.tensors
         forcing = None if table is None else table.contiguous()
         weights = tableau.weights.contiguous()
@@ -206,12 +197,12 @@ class Integrator:
             return lambda state, direction, time: self.advance_tangent(state, direction, time, dt, steps, samples)[1]
         pair = torch.cat([like.detach()] * 2, 1).contiguous()
         run = cpu.Run(self.term.tangent, self._tables.get(dt, samples), steps, steps, like.itemsize // 2)
-        advance = run.prepared(pair, self.sources.steady_drive(samples))
+        advance = run.in_place(pair, self.sources.steady_drive(samples))
         result = pair[:, like.shape[1] :]
 
         def tangent(state: Tensor, direction: Tensor, time: float) -> Tensor:
             torch.cat([state.detach(), direction.detach()], 1, out=pair)
-            advance(pair, pair)
+            advance(pair)
             return result
 
         return tangent
@@ -277,6 +268,12 @@ class Integrator:
             if done % every == 0:
                 frames.append(states)
         return frames[0] if len(frames) == 1 else torch.cat(frames, 1)
+
+    def _is_plain_run(self, state: Tensor) -> bool:
+        """Whether steps from `state` call no Python function, and carry no derivative."""
+        is_steady = self.autonomous and not self.sources.closures
+        has_graph = records_graph(state, self.linear, *self.sources.tensors)
+        return is_steady and not (has_graph or self.term.tracked or is_transformed())
 
     def _table(self, state: Tensor, dt: float, samples: Samples) -> Tableau:
         """A large one that only the CPU's kernel will read is kept in that kernel's form alone."""

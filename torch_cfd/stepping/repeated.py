@@ -84,7 +84,9 @@ def repeated_call(equation: Equation, field: Tensor, times: Times, dt: Any, step
     whole_call = call.prepared.get(duration)
     if whole_call is None:
         whole_call = _whole_call(call, duration)
-        whole_call = call.prepared[duration] = _captured(whole_call, field) if field.is_cuda else whole_call
+        if field.is_cuda:
+            whole_call = _captured(whole_call, field)
+        call.prepared[duration] = whole_call
     result, powers = whole_call(field)
     listed = powers.tolist()
     before = listed[: len(listed) // 2]

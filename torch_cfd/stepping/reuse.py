@@ -63,10 +63,10 @@ def is_current(integrator: Integrator, state: Tensor) -> bool:
     """Whether `integrator_for` would give this `integrator` again, for the `state` that it was asked for."""
     equation = integrator.equation
     entry = _kept.entries.get(_key(equation, state, integrator.stepper_name, integrator.compiled))
+    if entry is None or entry.integrator is not integrator:
+        return False
     try:
-        return (
-            entry is not None and entry.integrator is integrator and entry.record == _equation_record(equation, state)
-        )
+        return entry.record == _equation_record(equation, state)
     except _Unrecordable:
         return False
 

@@ -65,7 +65,9 @@ class Tables:
                 is_first = not self._recent
                 self._make_room()
                 tableau = self._first(dt, samples) if is_first else self._computed(dt, samples)
-                tableau = self._recent[key] = tableau if slimmed is None else slimmed(tableau)
+                if slimmed is not None:
+                    tableau = slimmed(tableau)
+                self._recent[key] = tableau
         return tableau
 
     def release(self) -> None:

@@ -56,18 +56,15 @@ class Run:
         kernel, arrays = self._forward_call(state, drive, tapes)
         return kernel(state, self.steps, self.every, arrays)
 
-    def prepared(self, like: Tensor, drive: Drive) -> Callable[[Tensor, Tensor], None]:
-        """`forward` for a loop: a function of a contiguous state `like` this one and of the frames to fill.
-
-        A run with one frame may write it over its state.
-        """
+    def in_place(self, like: Tensor, drive: Drive) -> Callable[[Tensor], None]:
+        """`forward` to one frame, for a loop: a function that advances a contiguous state `like` this one."""
         kernel, arrays = self._forward_call(like, drive, {})
-        call = kernel.prepared(len(like), self.steps, self.every, arrays)
+        call = kernel.prepared(len(like), self.steps, self.steps, arrays)
 
-        def run(state: Tensor, frames: Tensor, _kept_alive: object = (kernel, arrays)) -> None:
-            call(state, frames)
+        def advance(state: Tensor, _kept_alive: object = (kernel, arrays)) -> None:
+            call(state, state)
 
-        return run
+        return advance
 
     def backward(self, cotangent: Tensor, **tapes: Tensor | None) -> Tensor:
         """The adjoint run from `cotangent` (sample, field, *modes) in the L² product, with a `base` in its `tapes`."""

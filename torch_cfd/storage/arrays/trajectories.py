@@ -58,9 +58,8 @@ class View:
         sizes = dict(zip(self.axes, values.shape))
         values = np.flip(values, tuple(self.axes.index(letter) for letter in self.flipped))
         order = np.argsort([(ORDER + UNUSED).index(letter) for letter in self.axes], kind="stable")
-        values = values.transpose(order.tolist()).reshape(
-            sizes.get("n", 1), sizes.get("t", 1), self.components, *self.shape
-        )
+        values = values.transpose(order.tolist())
+        values = values.reshape(sizes.get("n", 1), sizes.get("t", 1), self.components, *self.shape)
         return values[:, :, list(self.component_order)] if self.component_order else values
 
     def _size(self, wanted: str) -> int:
